@@ -1,0 +1,1 @@
+"""Reasoning about indices: proofs, regions and independence."""

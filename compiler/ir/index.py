@@ -1,0 +1,180 @@
+"""Canonical arithmetic on indices: sums of atoms, where an atom is a variable, a quotient, a remainder or a product."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from math import gcd
+
+from loomtune.compiler.ir.dtypes import INDEX
+from loomtune.compiler.ir.expr import ZERO, Affine, Call, Const, Expr, Var
+
+Terms = dict[Expr, int]
+
+
+def terms_of(index: Expr) -> tuple[Terms, int]:
+    """Each atom's coefficient, largest first, and the constant."""
+    if isinstance(index, Affine):
+        return dict(zip(index.args, index.coefficients, strict=True)), index.offset
+    if isinstance(index, Const):
+        return {}, index.low
+    return {index: 1}, 0
+
+
+def constant(index: Expr) -> int | None:
+    return index.low if isinstance(index, Const) else None
+
+
+def from_terms(terms: Terms, offset: int = 0) -> Expr:
+    kept = [(atom, factor) for atom, factor in terms.items() if factor]
+    if not kept:
+        return Const(offset)
+    if len(kept) == 1:
+        if kept[0][1] == 1 and not offset:
+            return kept[0][0]
+    else:
+        if (joined := _join_digits(kept, offset)) is not None:
+            return joined
+        kept.sort(key=lambda term: (-abs(term[1]), term[0].serial))
+    atoms, factors = zip(*kept, strict=True)
+    return Affine(atoms, factors, offset)
+
+
+def linear(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
+    """`offset + sum(index * factor)`."""
+    terms: Terms = {}
+    for index, factor in parts:
+        if isinstance(index, Const):
+            offset += index.low * factor
+        elif isinstance(index, Affine):
+            offset += index.offset * factor
+            for atom, coefficient in zip(index.args, index.coefficients, strict=True):
+                terms[atom] = terms.get(atom, 0) + coefficient * factor
+        else:
+            terms[index] = terms.get(index, 0) + factor
+    return from_terms(terms, offset)
+
+
+def division_of(atom: Expr, op: str) -> tuple[Expr, int] | None:
+    """The dividend and the constant divisor, if the atom is that kind of division."""
+    if isinstance(atom, Call) and atom.op == op and isinstance(atom.args[1], Const) and atom.dtype == INDEX:
+        return atom.args[0], atom.args[1].low
+    return None
+
+
+def _join_digits(kept: list[tuple[Expr, int]], offset: int) -> Expr | None:
+    """(x // c) * c + x % c is x, and (x // c % d) * c + x % c is x % (c * d)."""
+    for atom, factor in kept:
+        if not isinstance(atom, Call):
+            continue
+        upper = division_of(atom, "floormod")
+        quotient = division_of(upper[0] if upper else atom, "floordiv")
+        if quotient is None or factor % quotient[1]:
+            continue
+        dividend, divisor = quotient
+        scale = factor // divisor
+        remainder = floormod(dividend, Const(divisor))
+        lower, present = terms_of(remainder)[0], dict(kept)
+        if lower and all(present.get(digit) == weight * scale for digit, weight in lower.items()):
+            whole = floormod(dividend, Const(divisor * upper[1])) if upper else dividend
+            if atom not in terms_of(whole)[0]:
+                return linear([*kept, (atom, -factor), (remainder, -scale), (whole, scale)], offset)
+    return None
+
+
+def multiply(left: Expr, right: Expr) -> Expr:
+    if isinstance(right, Const):
+        return linear([(left, right.low)])
+    if isinstance(left, Const):
+        return linear([(right, left.low)])
+    (left_terms, left_offset), (right_terms, right_offset) = terms_of(left), terms_of(right)
+    parts = [(left, right_offset), (right, left_offset)]
+    parts += [(_product(a, b), x * y) for a, x in left_terms.items() for b, y in right_terms.items()]
+    return linear(parts, -left_offset * right_offset)
+
+
+def factors_of(atom: Expr) -> list[Expr]:
+    if isinstance(atom, Call) and atom.op == "mul":
+        return [*factors_of(atom.args[0]), atom.args[1]]
+    return [atom]
+
+
+def _product(left: Expr, right: Expr) -> Expr:
+    result, *rest = sorted([*factors_of(left), *factors_of(right)], key=lambda factor: factor.serial)
+    for factor in rest:
+        corners = [x * y for x in (result.low, result.high) for y in (factor.low, factor.high)]
+        result = Call("mul", (result, factor), INDEX, (min(corners), max(corners)))
+    return result
+
+
+def split_multiples(index: Expr, divisor: int) -> tuple[Expr, Expr]:
+    """(q, r) with index = q * divisor + r, where r has the terms that the divisor does not divide."""
+    terms, offset = terms_of(index)
+    whole = {atom: factor // divisor for atom, factor in terms.items() if factor % divisor == 0}
+    rest = {atom: factor for atom, factor in terms.items() if factor % divisor}
+    return from_terms(whole, offset // divisor), from_terms(rest, offset % divisor)
+
+
+def coarsen(index: Expr, divisor: int) -> Iterator[tuple[int, Expr, Expr]]:
+    """Each (g, q, r) with index = q * g + r, 0 <= r < g and g a factor of the divisor, largest g first."""
+    steps = {divisor}
+    for factor in terms_of(index)[0].values():
+        steps.add(divisor := gcd(divisor, factor))
+    for step in sorted(steps - {1}, reverse=True):
+        coarse, fine = split_multiples(index, step)
+        if (carry := fine.low // step) == fine.high // step:
+            yield step, coarse + carry, fine - carry * step
+
+
+def floordiv(index: Expr, by: Expr) -> Expr:
+    if not isinstance(by, Const):
+        return _divide_symbolic(index, by)[0]
+    divisor = by.low
+    if divisor <= 0:
+        return floordiv(-index, -by) if divisor else ZERO
+    whole, rest = split_multiples(index, divisor)
+    for step, coarse, _ in coarsen(rest, divisor):
+        return whole + floordiv(coarse, Const(divisor // step))
+    if isinstance(rest, Const):
+        return whole
+    if inner := division_of(rest, "floordiv"):
+        return whole + floordiv(inner[0], Const(inner[1] * divisor))
+    if (inner := division_of(rest, "floormod")) and inner[1] % divisor == 0:
+        return whole + floormod(floordiv(inner[0], by), Const(inner[1] // divisor))
+    return whole + Call("floordiv", (rest, by), INDEX, (rest.low // divisor, rest.high // divisor))
+
+
+def floormod(index: Expr, by: Expr) -> Expr:
+    if not isinstance(by, Const):
+        return _divide_symbolic(index, by)[1]
+    divisor = by.low
+    if divisor <= 0:
+        return -floormod(-index, -by) if divisor else ZERO
+    rest = split_multiples(index, divisor)[1]
+    for step, coarse, fine in coarsen(rest, divisor):
+        return floormod(coarse, Const(divisor // step)) * step + fine
+    if isinstance(rest, Const):
+        return rest
+    if (inner := division_of(rest, "floormod")) and inner[1] % divisor == 0:
+        return floormod(inner[0], by)
+    return Call("floormod", (rest, by), INDEX, (0, divisor - 1))
+
+
+def _divide_symbolic(index: Expr, by: Expr) -> tuple[Expr, Expr]:
+    if index is ZERO or (isinstance(index, Var) and index.extent is by):
+        return ZERO, index
+    largest, widest = max(abs(index.low), abs(index.high)), max(abs(by.low), abs(by.high), 1)
+    natural = index.low >= 0 and by.low >= 0
+    return (
+        Call("floordiv", (index, by), INDEX, (0 if natural else -largest, largest)),
+        Call("floormod", (index, by), INDEX, (0 if by.low >= 0 else 1 - widest, widest - 1)),
+    )
+
+
+def ceildiv(index: Expr, by: Expr | int) -> Expr:
+    return (index + by - 1) // by
+
+
+def alignment(index: Expr) -> int:
+    """The largest number known to divide the index; 0 if the index is zero."""
+    terms, offset = terms_of(index)
+    return gcd(offset, *terms.values())

@@ -1,0 +1,78 @@
+"""The registry of every operation that a `Call` can name. A result type and an effect are mandatory."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple
+
+from loomtune.compiler.ir.dtypes import BOOL, INDEX, POINTER, VOID
+
+LIKE_FIRST = "first"
+LIKE_LAST = "last"
+GIVEN = "given"
+
+
+class Effect(Enum):
+    PURE = "pure"
+    # Reads state that other threads change, or needs them to take part: never moved, shared or repeated.
+    OBSERVES = "observes"
+    # Changes memory or synchronises: also never dropped.
+    WRITES = "writes"
+
+
+class Intrinsic(NamedTuple):
+    name: str
+    arity: int | None
+    result: str
+    effect: Effect
+    # Arguments that the operation itself evaluates, maybe never or many times. Nothing may be hoisted out of them.
+    lazy: tuple[int, ...]
+
+
+INTRINSICS: dict[str, Intrinsic] = {}
+
+
+def register(names: str, arity: int | None, result: str, effect: Effect, lazy: tuple[int, ...] = ()) -> None:
+    for name in names.split():
+        INTRINSICS[name] = Intrinsic(name, arity, result, effect, lazy)
+
+
+# `div` and `truncmod` truncate on integers. An integer divided by zero gives zero. `min` and `max` pass NaN on.
+register("add sub mul div floordiv floormod truncmod min max", 2, LIKE_FIRST, Effect.PURE)
+register("bitwise_and bitwise_or bitwise_xor shift_left shift_right", 2, LIKE_FIRST, Effect.PURE)
+register("neg abs bitwise_not popcount clz", 1, LIKE_FIRST, Effect.PURE)
+register("lt le eq ne", 2, BOOL, Effect.PURE)
+register("and or", 2, BOOL, Effect.PURE, lazy=(1,))
+register("not isnan isinf isfinite", 1, BOOL, Effect.PURE)
+register("select", 3, LIKE_LAST, Effect.PURE)
+register("if_then_else", 3, LIKE_LAST, Effect.PURE, lazy=(1, 2))
+register("cast reinterpret", 1, GIVEN, Effect.PURE)
+
+# `round` takes ties to even.
+UNARY_MATH = (
+    "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt erf sigmoid floor ceil trunc round "
+    "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+)
+BINARY_MATH = "pow atan2 hypot copysign fmod nextafter"
+register(UNARY_MATH, 1, LIKE_FIRST, Effect.PURE)
+register(BINARY_MATH, 2, LIKE_FIRST, Effect.PURE)
+# 2**x where a result below the smallest normal number may be zero: for terms of a sum known to reach 1.
+register("exp2_flush", 1, LIKE_FIRST, Effect.PURE)
+
+# (index, extent): the index if it lies in [0, extent). Otherwise 0, and the launch reports a fault.
+register("checked_index", 2, INDEX, Effect.PURE)
+# (load): where that element lives. The element is not read.
+register("address_of", 1, POINTER, Effect.PURE)
+
+# What lowering emits for threads.
+register("barrier warp_barrier cluster_barrier fence", 0, VOID, Effect.WRITES)
+# The two halves of a cluster barrier. This arrival orders no memory.
+register("cluster_arrive cluster_wait", 0, VOID, Effect.WRITES)
+# (value, mask): the value held by the lane whose number is ours xor the mask. The whole warp takes part.
+register("shuffle_xor", 2, LIKE_FIRST, Effect.OBSERVES)
+# (address, value): relaxed, and gives the old value.
+register("atomic_add", 2, LIKE_LAST, Effect.WRITES)
+# (shared address, rank, value): stores at that address in another block of the cluster.
+register("peer_store", 3, VOID, Effect.WRITES)
+# (to, from, count): one access of `count` elements; both addresses are aligned to its size.
+register("copy", 3, VOID, Effect.WRITES)

@@ -1,0 +1,76 @@
+"""The kernel IR that every back end and the emulator consume.
+
+It uses the statements of `stmt`, without blocks or bound loops. Every access has one subscript, the element's offset,
+whatever the buffer's shape. Workspace, shared and local buffers have rank 1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from loomtune.compiler.ir.expr import Buffer, Expr, Var
+from loomtune.compiler.ir.stmt import Stmt
+
+# GPU code assumes that each parameter and workspace buffer starts at a multiple of this many bytes.
+POINTER_ALIGNMENT = 16
+
+
+@dataclass(slots=True, eq=False)
+class TensorMap:
+    """A descriptor for the copy engine, encoded on the host and passed by value. Dimensions run innermost first."""
+
+    buffer: Buffer
+    extents: tuple[int, ...]
+    # In bytes, for each dimension but the innermost.
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+@dataclass(slots=True, eq=False)
+class Kernel:
+    """One launch of a one-dimensional grid. `block.extent` may be symbolic, and zero means no launch.
+
+    A CPU kernel has one block of one thread, and its loops carry the parallelism. A shared buffer's `Allocate` stands
+    at the top of the body, and its "offset" annotation places it, in bytes, within `shared_bytes`.
+    """
+
+    name: str
+    block: Var
+    thread: Var
+    body: Stmt
+    cluster: int = 1
+    shared_bytes: int = 0
+    tensor_maps: tuple[TensorMap, ...] = ()
+    # The compiler limits registers so that this many blocks fit on a multiprocessor; 0 leaves it free.
+    resident_blocks: int = 0
+    # May be launched while the stream's previous kernel drains; it waits for that kernel before touching memory.
+    overlaps_previous: bool = False
+    # Blocks wait for each other, so all must be resident at once.
+    is_cooperative: bool = False
+
+    @property
+    def grid(self) -> Expr:
+        assert self.block.extent is not None
+        return self.block.extent
+
+    @property
+    def threads(self) -> int:
+        return self.thread.high + 1
+
+
+@dataclass(slots=True, eq=False)
+class Program:
+    """Kernels that run in order. Each takes `params`, `workspace`, `symbols` (as int64), then its tensor maps."""
+
+    name: str
+    params: tuple[Buffer, ...]
+    workspace: tuple[Buffer, ...]
+    symbols: tuple[Var, ...]
+    kernels: tuple[Kernel, ...]
+    # Workspace that must be zero before the first call. Every call that does not fault leaves it zero.
+    zeroed: tuple[Buffer, ...] = ()
+    # One of `zeroed`: an int32 that a failed `checked_index` sets to 1.
+    fault: Buffer | None = None
+    # Whether division and exponentials may be off by a few units in the last place.
+    may_approximate: bool = False

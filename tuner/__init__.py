@@ -1,0 +1,1 @@
+"""Rules that span a search space, search strategies, devices, checking and timing."""
