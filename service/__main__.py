@@ -1,0 +1,3 @@
+from loomtune.service.cli import main
+
+main()

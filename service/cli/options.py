@@ -1,0 +1,31 @@
+"""Arguments that several commands share, and the files they name."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from loomtune.compiler.errors import RefusalError
+
+ModulePath = Annotated[Path, typer.Argument(metavar="MODULE", help="A TVMScript file, or - for standard input.")]
+TargetName = Annotated[
+    str | None, typer.Option("--target", help="cuda, cpu or webgpu. The default is cuda where there is a card.")
+]
+FunctionName = Annotated[str | None, typer.Option("--function", help="One function of the module.")]
+SchedulePath = Annotated[Path | None, typer.Option("--schedule", help="A trace, as Python lines or TVM's JSON.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+    except OSError as error:
+        raise RefusalError(f"cannot read {path}: {error.strerror}") from None
+
+
+def note(message: str) -> None:
+    """Remarks go to standard error, so that standard output is the result alone."""
+    print(message, file=sys.stderr)
