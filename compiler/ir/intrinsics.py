@@ -76,3 +76,32 @@ register("atomic_add", 2, LIKE_LAST, Effect.WRITES)
 register("peer_store", 3, VOID, Effect.WRITES)
 # (to, from, count): one access of `count` elements; both addresses are aligned to its size.
 register("copy", 3, VOID, Effect.WRITES)
+
+# What hand-written kernels add. Every pointer is `address_of(load)`; counts, numbers and options are indices.
+register("grid_barrier", 0, VOID, Effect.WRITES)
+# (address, expected, value): relaxed, and gives the old value.
+register("atomic_cas", 3, LIKE_LAST, Effect.WRITES)
+# (local address, global address, predicate, scope, backoff): copies the global word to the local one until the
+# predicate holds, then acquires. The words have one width, maybe not one sign. The scope is a constant position in
+# `WAIT_SCOPES`, and the backoff a constant number of nanoseconds.
+WAIT_SCOPES = ("cta", "cluster", "gpu", "sys")
+register("wait_until", 5, VOID, Effect.WRITES, lazy=(2,))
+# (trace, tag, cursor, groups, group): addresses of global uint64 words, a local uint64 and a local uint32.
+register("timer_init", 5, VOID, Effect.WRITES)
+# (event, trace, tag, cursor, stride, leader): the event is a constant below 1024, and the leader a boolean.
+register("timer_start timer_end", 6, VOID, Effect.WRITES)
+# (trace, tag, cursor, stride, leader).
+register("timer_finalize", 5, VOID, Effect.WRITES)
+register("nvshmem_my_pe nvshmem_n_pes", 0, "int32", Effect.PURE)
+register("nvshmem_quiet nvshmem_fence nvshmem_barrier_all", 0, VOID, Effect.WRITES)
+# (to, from, bytes, pe): the parser has made sure that `bytes` stays within both buffers.
+register("nvshmem_get nvshmem_get_warp nvshmem_get_block", 4, VOID, Effect.WRITES)
+register("nvshmem_put nvshmem_put_warp nvshmem_put_block", 4, VOID, Effect.WRITES)
+# (to, from, bytes, signal address, uint64 signal, operation, pe): the operation is a position in `SIGNAL_OPERATIONS`.
+SIGNAL_OPERATIONS = ("set", "add")
+register("nvshmem_put_signal nvshmem_put_signal_warp nvshmem_put_signal_block", 7, VOID, Effect.WRITES)
+# (signal address, uint64 signal, operation, pe).
+register("nvshmem_signal", 4, VOID, Effect.WRITES)
+# (uint64 address, comparison, uint64 value): the comparison is a position in `SIGNAL_COMPARISONS`.
+SIGNAL_COMPARISONS = ("eq", "ne", "gt", "ge", "lt", "le")
+register("nvshmem_wait_until", 3, VOID, Effect.WRITES)
