@@ -189,7 +189,10 @@ def eq(left: Expr | float, right: Expr | float) -> Expr:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    return reduce(lambda left, right: call("and", left, right), dict.fromkeys(conditions), TRUE)
+    result: Expr = TRUE
+    for condition in dict.fromkeys(conditions):
+        result = call("and", result, condition)
+    return result
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

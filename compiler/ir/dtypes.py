@@ -62,7 +62,7 @@ def round_to(value: float, dtype: str) -> float:
         return int(value)
     if dtype not in FLOATS:
         low, high = INTEGER_RANGES[dtype]
-        return (int(value) - low) % (high - low + 1) + low
+        return int((int(value) - low) % (high - low + 1) + low)
     value = float(value)
     if dtype == "float64" or not math.isfinite(value):
         return value

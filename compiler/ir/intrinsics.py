@@ -74,7 +74,8 @@ register("shuffle_xor", 2, LIKE_FIRST, Effect.OBSERVES)
 register("atomic_add", 2, LIKE_LAST, Effect.WRITES)
 # (shared address, rank, value): stores at that address in another block of the cluster.
 register("peer_store", 3, VOID, Effect.WRITES)
-# (to, from, count): one access of `count` elements; both addresses are aligned to its size.
+# (to, from, count): `count` consecutive elements, converted if one side is a half type and the other float32. An
+# address in shared or global memory is aligned to the size of all of them, which move in one access.
 register("copy", 3, VOID, Effect.WRITES)
 
 # What hand-written kernels add. Every pointer is `address_of(load)`; counts, numbers and options are indices.

@@ -1,0 +1,110 @@
+"""Shows that iterations never touch the same element, by recovering their variables from the subscripts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from math import gcd
+
+from loomtune.compiler.arith.digits import Access, bounds_under, dimensions, generic_subscript, is_symbol, same_walk
+from loomtune.compiler.arith.prove import prove
+from loomtune.compiler.ir import TRUE, Call, Const, Expr, Var
+from loomtune.compiler.ir.build import all_of, conjuncts, le, lt
+from loomtune.compiler.ir.dtypes import INDEX
+from loomtune.compiler.ir.index import Terms, from_terms, terms_of
+from loomtune.compiler.ir.traverse import substitute
+
+
+def independent(accesses: Sequence[Access], across: Collection[Expr], fixed: Collection[Expr]) -> bool:
+    """Whether two of the accesses can reach one element, with equal `fixed`, only when `across` are equal too.
+
+    `across` and `fixed` are loop variables, or digits of them such as `thread // 32`.
+    """
+    wanted = [expr for expr in across if expr.low < expr.high]
+    if not wanted or not accesses:
+        return True
+    accesses = list(dict.fromkeys(accesses))
+    first, guard = accesses[0]
+    common = all_of(each for each in conjuncts(guard) if all(each in conjuncts(other) for _, other in accesses))
+    if all(load is first for load, _ in accesses):
+        return _Knowledge(first.args, fixed, common).has_all(wanted)
+    outer = {var for expr in (*wanted, *fixed) for var in expr.variables}
+    forms = dimensions(accesses, outer)
+    if _Knowledge([generic_subscript(form) for form in forms if form], fixed, common).has_all(wanted):
+        return True
+    if (walks := same_walk(accesses, outer)) is None:
+        return False
+    renamed = [
+        conjuncts(substitute(other, dict(zip(walk, walks[0], strict=True))))
+        for (_, other), walk in zip(accesses, walks, strict=True)
+    ]
+    common = all_of(each for each in renamed[0] if all(each in others for others in renamed))
+    return _Knowledge(first.args, fixed, common).has_all(wanted)
+
+
+class _Knowledge:
+    """The atoms that must be equal in two iterations whose subscripts are equal."""
+
+    def __init__(self, subscripts: Sequence[Expr], fixed: Collection[Expr], guard: Expr = TRUE) -> None:
+        self._guard = guard
+        self._atoms: set[Expr] = set()
+        self._divisions: list[Call] = []
+        self._sums = [*fixed, *subscripts]
+        for condition in conjuncts(guard):
+            if isinstance(condition, Call) and condition.op == "lt" and condition.args[0].dtype == INDEX:
+                value, limit = condition.args
+                if value.low == limit.low - 1:
+                    self._sums.append(value)
+
+    def has_all(self, wanted: Sequence[Expr]) -> bool:
+        while True:
+            before = len(self._atoms), len(self._sums)
+            for total in self._sums:
+                self._take_apart(self._unknown(total))
+            if all(map(self._has, wanted)):
+                return True
+            for division in self._divisions:
+                dividend, divisor = division.args
+                if dividend not in self._sums and self._has(dividend // divisor) and self._has(dividend % divisor):
+                    self._sums.append(dividend)
+            if before == (len(self._atoms), len(self._sums)):
+                return False
+
+    def _has(self, expr: Expr) -> bool:
+        if expr in self._atoms or (expr.dtype == INDEX and expr.low == expr.high):
+            return True
+        if isinstance(expr, Var):
+            return is_symbol(expr)
+        return not expr.has_load and all(map(self._has, expr.args))
+
+    def _unknown(self, total: Expr) -> Terms:
+        return {atom: factor for atom, factor in terms_of(total)[0].items() if not self._has(atom)}
+
+    def _take_apart(self, terms: Terms) -> None:
+        """Where the large terms step by more than the small ones can vary, each group is equal on its own."""
+        items = list(terms.items())
+        if len(items) == 1:
+            atom = items[0][0]
+            self._atoms.add(atom)
+            if isinstance(atom, Call) and atom.op in ("floordiv", "floormod") and not atom.has_load:
+                self._divisions.append(atom)
+            return
+        step = 0
+        for cut in range(1, len(items)):
+            step = gcd(step, items[cut - 1][1])
+            low, high = bounds_under(dict(items[cut:]), self._guard)
+            if high - low < step:
+                self._take_apart(dict(items[:cut]))
+                self._take_apart(dict(items[cut:]))
+                return
+        if any(is_symbol(var) for atom in terms for var in atom.variables):
+            self._take_symbolic_stride(from_terms(terms))
+
+    def _take_symbolic_stride(self, total: Expr) -> None:
+        for var in sorted(total.variables, key=lambda var: var.serial):
+            stride = substitute(total, {var: var + 1}) - total
+            rest = total - var * stride
+            is_stride = not self._has(var) and not isinstance(stride, Const) and self._has(stride)
+            if is_stride and prove(all_of([le(0, rest), lt(rest, stride)]), [self._guard]):
+                self._atoms.add(var)
+                self._sums.append(rest)
+                return

@@ -1,0 +1,1 @@
+"""Source text from the kernel IR."""
