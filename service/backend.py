@@ -1,0 +1,49 @@
+"""One interface to a server and to the database itself, so that each command is written once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing
+from typing import Any, Protocol
+
+from loomtune.service.models import Best, BestRequest, Job, JobRequest, Page, Status, Trial, Worker, Workload
+from loomtune.service.settings import Settings, load_settings
+
+
+class Backend(Protocol):
+    """Methods raise RefusalError for bad input and ServiceError for the rest."""
+
+    def submit(self, request: JobRequest) -> Job: ...
+
+    def job(self, job_id: str, wait: float = 0) -> Job: ...
+
+    def follow(self, job_id: str) -> Iterator[Job]:
+        """The job now and after each change. The last one is done."""
+
+    def jobs(self, status: Status | None = None, after: str | None = None, limit: int = 50) -> Page[Job]: ...
+
+    def trials(self, job_id: str, after: str | None = None, limit: int = 500) -> Page[Trial]: ...
+
+    def cancel(self, job_id: str) -> Job: ...
+
+    def timeline(self, job_id: str, function: str | None = None, events: str | None = None) -> dict[str, Any]: ...
+
+    def best(self, request: BestRequest) -> Best: ...
+
+    def workloads(self, after: str | None = None, limit: int = 50) -> Page[Workload]: ...
+
+    def workers(self, after: str | None = None, limit: int = 500) -> Page[Worker]: ...
+
+    def close(self) -> None: ...
+
+
+def open_backend(settings: Settings | None = None, tunes: bool = False) -> AbstractContextManager[Backend]:
+    """The server if one is set. Otherwise the database, and with `tunes` this process runs the jobs it submits."""
+    settings = settings or load_settings()
+    if settings.server:
+        from loomtune.service.client import Client
+
+        return closing(Client(settings.server, settings.token))
+    from loomtune.service.local import LocalService
+
+    return closing(LocalService(settings, tunes))

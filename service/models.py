@@ -1,0 +1,218 @@
+"""What is asked of the service and what it answers, alike over HTTP, in Python and with `--json`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, ValidationError
+
+from loomtune.compiler.errors import RefusalError
+
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+ACTIVE = ("queued", "running")
+TargetKind = Literal["cuda", "cpu", "webgpu"]
+Scope = Literal["read", "submit"]
+
+_Item = TypeVar("_Item")
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def _assignments(value: object) -> object:
+    """Reads `n=128,256` and `n=128,m=64`, as a command line or a query spells them, and lets one value be a list."""
+    if isinstance(value, Mapping):
+        return {name: each if isinstance(each, list | tuple) else [each] for name, each in value.items()}
+    if not isinstance(value, str | list | tuple):
+        return value
+    found: dict[str, list[str]] = {}
+    for text in [value] if isinstance(value, str) else value:
+        for part in re.split(r",(?=[^,]*=)", str(text)):
+            name, equals, values = part.partition("=")
+            if not equals:
+                raise ValueError(f"write NAME=VALUE, not {part!r}")
+            found.setdefault(name.strip(), []).extend(values.split(","))
+    return found
+
+
+Name = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]+$")]
+_Word = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+_Sizes = Annotated[list[Annotated[int, Field(ge=1, le=2**40)]], Field(min_length=1, max_length=32)]
+_Choices = Annotated[list[_Word], Field(min_length=1, max_length=256)]
+_Contents = Annotated[list[_Word | FiniteFloat], Field(min_length=1)]
+
+
+class ModuleRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    module: str = Field(description="TVMScript.")
+    function: Name | None = Field(None, description="One function of the module.")
+
+
+class BestRequest(ModuleRequest):
+    # A job's body is a valid question too.
+    model_config = ConfigDict(extra="ignore")
+
+    target: TargetKind | None = Field(None, description="The default is cuda where there is a card, else cpu.")
+    device: Name | None = Field(None, description="A device model, or a part of its name such as H100.")
+    shape: Annotated[dict[Name, _Sizes], BeforeValidator(_assignments)] = Field(
+        {}, description="Samples of the symbolic sizes. Lists pair up in order; a single value goes with every sample."
+    )
+
+
+class JobRequest(BestRequest):
+    model_config = ConfigDict(extra="forbid")
+
+    seconds: FiniteFloat | None = Field(None, gt=0, description="Time for each search. By default it stops by itself.")
+    trials: int | None = Field(None, gt=0, description="Trials for each search.")
+    strategy: Name = "default"
+    seed: int = Field(0, ge=0, lt=2**32)
+    more: bool = Field(False, description="Search on, even if the database has an answer.")
+    priority: int = Field(0, ge=-100, le=100, description="Higher runs first.")
+    schedule: str | None = Field(None, description="A trace to use in place of the rules, sampled or fixed.")
+    constants: Annotated[dict[Name, _Choices], BeforeValidator(_assignments)] = Field(
+        {}, description="Values to search for the module's named constants."
+    )
+    reference: Name | None = Field(None, description="The function of the module that variants are checked against.")
+    initial: Annotated[dict[Name, _Contents], BeforeValidator(_assignments)] = Field(
+        {}, description="What buffers hold before every launch: one value for all elements, or each in turn."
+    )
+    timer_buffer: Name | None = Field(None, description="The buffer of the kernel's timer records, for a timeline.")
+
+
+class ApplyRequest(ModuleRequest):
+    schedule: str | None = Field(None, description="A trace, as Python lines or TVM's JSON.")
+    emit: Literal["script", "cuda", "c", "wgsl"] = "script"
+
+
+class Applied(BaseModel):
+    script: str
+    source: str | None = Field(description="The generated source, unless `emit` is script.")
+    notices: list[str]
+
+
+class Entry(BaseModel):
+    """The winner at one sample of the symbolic sizes. Its schedule is right for every size."""
+
+    sizes: dict[str, int]
+    latency_us: float
+    schedule: str = Field(description="Python lines that `apply` accepts.")
+    constants: dict[str, int] = Field(description="The winning values, where the job searched constants.")
+    limit_us: float = Field(description="The least time that the device's bandwidth and arithmetic allow.")
+    bytes_per_second: float
+    flops_per_second: float
+    is_final: bool = Field(description="False for the best so far of a search that did not reach its last timing.")
+    is_stale: bool = Field(description="Measured with an older compiler or toolkit. Tuning measures it again.")
+    measured_at: datetime
+
+
+class Best(Entry):
+    """A workload's best record: the entry nearest to the sizes asked for, with the whole dispatch table."""
+
+    workload: str
+    target: TargetKind
+    device: str
+    compiler: str
+    toolkit: str
+    machine: dict[str, Any] = Field(description="The device's limits, as the compiler saw them.")
+    script: str = Field(description="The function that the schedules apply to, with the winning constants.")
+    dispatch: list[Entry]
+
+
+class Task(BaseModel):
+    function: str
+    workload: str
+    status: Status
+    trials: int
+    best: Best | None
+    seconds: float = Field(description="Time spent searching.")
+    is_reused: bool = Field(description="Answered from the database, with no search.")
+    reason: str | None = Field(description="Why it failed.")
+    is_refused: bool = Field(description="It failed through a fault of the input.")
+    worker: str | None = Field(description="The worker that has it, or had it last.")
+
+
+class Job(BaseModel):
+    id: str
+    status: Status
+    target: TargetKind
+    device: str | None
+    priority: int
+    created_at: datetime
+    finished_at: datetime | None
+    notices: list[str] = Field(description="What was skipped, and why the job is waiting.")
+    tasks: list[Task]
+
+    @property
+    def is_done(self) -> bool:
+        return self.status not in ACTIVE
+
+
+class Trial(BaseModel):
+    function: str
+    sizes: dict[str, int]
+    number: int
+    status: str = Field(description="ok, refused, build_failed, crashed, timeout or wrong.")
+    reason: str | None
+    latency_us: float | None
+    candidate: list[dict[str, Any]]
+    schedule: str
+
+
+class Worker(BaseModel):
+    id: str
+    host: str
+    pid: int
+    target: TargetKind
+    device: str
+    memory_bytes: int
+    compiler: str
+    toolkit: str
+    status: Literal["idle", "busy", "draining", "stopped", "dead"]
+    started_at: datetime
+    seen_at: datetime
+
+
+class Standing(BaseModel):
+    target: TargetKind
+    device: str
+    latency_us: float
+
+
+class Workload(BaseModel):
+    key: str
+    name: str
+    script: str
+    created_at: datetime
+    records: list[Standing]
+
+
+class Page(BaseModel, Generic[_Item]):
+    items: list[_Item]
+    cursor: str | None = Field(description="Pass this as `after` to go on from the last item.")
+    has_more: bool
+
+
+class Problem(BaseModel):
+    """RFC 9457."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    code: str
+    line: int | None = None
+    column: int | None = None
+
+
+def describe_errors(errors: Iterable[Mapping[str, Any]]) -> str:
+    return "; ".join(": ".join(filter(None, [".".join(map(str, each["loc"])), each["msg"]])) for each in errors)
+
+
+def validated(model: type[_Model], fields: Mapping[str, object]) -> _Model:
+    """A request from loose values, where None means not given."""
+    try:
+        return model.model_validate({name: value for name, value in fields.items() if value is not None})
+    except ValidationError as invalid:
+        raise RefusalError(describe_errors(invalid.errors()[:3]), code="invalid") from None
