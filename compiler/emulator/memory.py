@@ -1,0 +1,238 @@
+"""Buffers, with a record of who last wrote each element and who has read it since."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
+
+import ml_dtypes
+import numpy as np
+
+from loomtune.compiler.emulator.ordering import NO_RELEASE, Agent, Release, Stamp
+from loomtune.compiler.emulator.report import EmulationError, Problem
+from loomtune.compiler.ir import Buffer
+from loomtune.compiler.ir.dtypes import HALVES, INDEX
+
+# The writer of whatever was there before the launch.
+_SETTLED = Stamp(None, -1, None, -1, None, -1)
+
+
+def numpy_type(dtype: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else "int64" if dtype == INDEX else dtype)
+
+
+def _out_of_bounds(buffer: Buffer, index: int, size: int) -> NoReturn:
+    raise EmulationError(Problem.OUT_OF_BOUNDS, f"{buffer.name}[{index}] is outside its {size} elements")
+
+
+def _uninitialised(buffer: Buffer, index: int) -> NoReturn:
+    raise EmulationError(Problem.UNINITIALISED, f"{buffer.name}[{index}] has not been written")
+
+
+class _Poll(Stamp):
+    """A relaxed load: it conflicts with plain stores, but not with atomics."""
+
+    __slots__ = ()
+
+
+class Atomics(Stamp):
+    """Stands as an element's writer for all the atomics since its last plain store.
+
+    Whoever has seen the latest value, by making it or by polling, comes after them all as far as this element goes.
+    """
+
+    __slots__ = ("carried", "plain", "witnesses")
+
+    def __init__(self, plain: Stamp) -> None:
+        self.plain = plain
+        self.owner = None
+        self.witnesses: list[Stamp] = []
+        # What a fence released before any of these atomics.
+        self.carried = NO_RELEASE
+
+    def add(self, agent: Agent, carried: Release) -> None:
+        self.owner = agent.stamp.owner
+        self.witnesses = [agent.stamp]
+        self.carried |= carried
+
+    def precedes(self, agent: Agent) -> bool:
+        return any(witness.precedes(agent) for witness in self.witnesses)
+
+
+class Memory:
+    """A buffer that several agents can reach. `offset` is where it starts within shared memory, in bytes."""
+
+    __slots__ = ("_get", "aliases", "array", "buffer", "offset", "readers", "size", "values", "width", "writers")
+
+    def __init__(self, buffer: Buffer, array: np.ndarray, is_initialised: bool, offset: int = 0) -> None:
+        self.buffer = buffer
+        self.array = array
+        self.size = len(array)
+        self.width = array.itemsize
+        self.offset = offset
+        self.writers: list[Stamp | None] = [_SETTLED if is_initialised else None] * self.size
+        self.readers: list[list[Stamp] | None] = [None] * self.size
+        # Other buffers that use some of the same bytes.
+        self.aliases: list[Memory] = []
+        # The contents in the form that is quickest to index, while they are constant and reads need no record.
+        self.values: Any = None
+        self._get = array.item
+
+    @classmethod
+    def blank(cls, buffer: Buffer, size: int, is_zeroed: bool = False, offset: int = 0) -> Memory:
+        return cls(buffer, np.zeros(size, numpy_type(buffer.dtype)), is_zeroed, offset)
+
+    def settle(self, is_written: bool) -> None:
+        """Prepares for a kernel: all accesses so far come before all of its own."""
+        if self.values is None:
+            self.writers = [writer and _SETTLED for writer in self.writers]
+            self.readers = [None] * self.size
+        if is_written:
+            self.values = None
+        elif self.values is None and all(self.writers):
+            self.values = (self.array.astype(np.float32) if self.buffer.dtype in HALVES else self.array).data
+
+    def outside(self, index: int) -> NoReturn:
+        _out_of_bounds(self.buffer, index, self.size)
+
+    def _race(self, agent: Agent, action: str, index: int, other: Stamp, earlier: str) -> NoReturn:
+        raise EmulationError(
+            Problem.RACE,
+            f"{agent.stamp.owner} {action} {self.buffer.name}[{index}], which {other.owner} {earlier}, "
+            "and nothing orders the two",
+        )
+
+    def read(self, agent: Agent, index: int) -> Any:
+        if not 0 <= index < self.size:
+            self.outside(index)
+        stamp, writer = agent.stamp, self.writers[index]
+        if writer is not stamp:
+            if writer is None:
+                _uninitialised(self.buffer, index)
+            if not writer.precedes(agent):
+                self._race(agent, "reads", index, writer, "wrote")
+            if (readers := self.readers[index]) is None:
+                self.readers[index] = [stamp]
+            elif readers[-1] is not stamp:
+                readers.append(stamp)
+        return self._get(index)
+
+    def write(self, agent: Agent, index: int, value: Any) -> None:
+        if not 0 <= index < self.size:
+            self.outside(index)
+        if self.writers[index] is not agent.stamp or self.readers[index]:
+            self._displace(agent, index, "writes")
+            for alias in self.aliases:
+                start = self.offset + index * self.width - alias.offset
+                last = min((start + self.width - 1) // alias.width, alias.size - 1)
+                for covered in range(max(start // alias.width, 0), last + 1):
+                    alias._displace(agent, covered, f"writes {self.buffer.name}[{index}] over")
+                    alias.writers[covered] = None
+            self.writers[index] = agent.stamp
+        self.array[index] = value
+
+    def _displace(self, agent: Agent, index: int, action: str) -> None:
+        if (writer := self.writers[index]) is not None and not writer.precedes(agent):
+            self._race(agent, action, index, writer, "wrote")
+        if readers := self.readers[index]:
+            for reader in readers:
+                if not reader.precedes(agent):
+                    self._race(agent, action, index, reader, "read")
+            self.readers[index] = None
+
+    def read_many(self, agent: Agent, start: int, count: int) -> list[Any]:
+        if self.values is not None and 0 <= start <= self.size - count:
+            return list(self.values[start : start + count])
+        return [self.read(agent, index) for index in range(start, start + count)]
+
+    def write_many(self, agent: Agent, start: int, values: Iterable[Any]) -> None:
+        for index, value in enumerate(values, start):
+            self.write(agent, index, value)
+
+    def _history(self, agent: Agent, index: int) -> Atomics:
+        if not 0 <= index < self.size:
+            self.outside(index)
+        if (writer := self.writers[index]) is None:
+            _uninitialised(self.buffer, index)
+        history = writer if isinstance(writer, Atomics) else Atomics(writer)
+        if not history.plain.precedes(agent):
+            self._race(agent, "atomically accesses", index, history.plain, "wrote with a plain store")
+        return history
+
+    def poll(self, agent: Agent, index: int) -> tuple[Any, Atomics]:
+        """A relaxed load, and the atomics that made the value."""
+        history, now = self._history(agent, index), agent.stamp
+        readers = self.readers[index] = self.readers[index] or []
+        readers.append(_Poll(now.owner, now.period, now.warp, now.warp_period, now.block, now.block_period))
+        history.witnesses.append(now)
+        return self._get(index), history
+
+    def update(self, agent: Agent, index: int, change: Callable[[Any], Any], carried: Release) -> tuple[Any, Release]:
+        """A relaxed atomic that publishes `carried`. Gives the old value and what earlier atomics published."""
+        history = self.writers[index] = self._history(agent, index)
+        for reader in self.readers[index] or ():
+            if not isinstance(reader, _Poll) and not reader.precedes(agent):
+                self._race(agent, "atomically changes", index, reader, "read with a plain load")
+        old, published = self._get(index), history.carried
+        self.array[index] = change(old)
+        history.add(agent, carried)
+        return old, published
+
+
+class Registers(dict[int, Any]):
+    """A buffer of one thread's. Holds the elements that have been written."""
+
+    __slots__ = ("buffer", "size")
+
+    offset = 0
+
+    def __init__(self, buffer: Buffer, size: int) -> None:
+        self.buffer = buffer
+        self.size = size
+
+    @property
+    def width(self) -> int:
+        return numpy_type(self.buffer.dtype).itemsize
+
+    def __missing__(self, index: int) -> NoReturn:
+        if not 0 <= index < self.size:
+            self.outside(index)
+        _uninitialised(self.buffer, index)
+
+    def outside(self, index: int) -> NoReturn:
+        _out_of_bounds(self.buffer, index, self.size)
+
+    def read(self, agent: Agent, index: int) -> Any:
+        return self[index]
+
+    def write(self, agent: Agent, index: int, value: Any) -> None:
+        self.write_many(agent, index, (value,))
+
+    def read_many(self, agent: Agent, start: int, count: int) -> list[Any]:
+        return [self[index] for index in range(start, start + count)]
+
+    def write_many(self, agent: Agent, start: int, values: Sequence[Any]) -> None:
+        """The values must be exact in the buffer's type."""
+        if not 0 <= start <= self.size - len(values):
+            self.outside(start if start < 0 else max(start, self.size))
+        self.update(enumerate(values, start))
+
+
+# The value of `address_of`: a buffer and an element's offset.
+Pointer = tuple[Memory | Registers, int]
+
+
+def check_aligned(pointer: Pointer, alignment: int) -> None:
+    memory, index = pointer
+    if (memory.offset + index * memory.width) % alignment:
+        raise EmulationError(
+            Problem.MISALIGNED, f"{memory.buffer.name}[{index}] is not at a multiple of {alignment} bytes"
+        )
+
+
+def reachable(pointer: Pointer, scope: str | None = None) -> tuple[Memory, int]:
+    """The same pointer, which must be into memory that other threads can reach."""
+    memory, index = pointer
+    if not isinstance(memory, Memory) or scope not in (None, memory.buffer.scope):
+        raise EmulationError(Problem.MISUSE, f"{memory.buffer.name} is not in {scope or 'shared or global'} memory")
+    return memory, index

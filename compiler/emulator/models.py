@@ -1,0 +1,109 @@
+"""The table of intrinsics' models, and the models of those that lowering emits.
+
+A model takes the thread and the call's operands. One that may suspend the thread is a generator function. A lazy
+operand arrives as a generator function too, and an address as a `Pointer`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from loomtune.compiler.emulator.memory import Pointer, check_aligned
+from loomtune.compiler.emulator.report import EmulationError, Problem
+from loomtune.compiler.emulator.threads import Steps, Thread
+from loomtune.compiler.ir.dtypes import HALVES, round_to, widened
+
+_Model = TypeVar("_Model", bound=Callable[..., Any])
+
+MODELS: dict[str, Callable[..., Any]] = {}
+# Operands, by position, whose address the intrinsic only reads through. Other addresses count as written.
+READ_ONLY: dict[str, tuple[int, ...]] = {}
+# Intrinsics that do the same again until an atomic changes something, so a loop that spins on them may sleep.
+REPEATABLE: set[str] = set()
+
+
+def model(name: str, reads: tuple[int, ...] = (), is_repeatable: bool = False) -> Callable[[_Model], _Model]:
+    def register(function: _Model) -> _Model:
+        MODELS[name], READ_ONLY[name] = function, reads
+        if is_repeatable:
+            REPEATABLE.add(name)
+        return function
+
+    return register
+
+
+@model("barrier")
+def _barrier(thread: Thread) -> Steps[None]:
+    yield from thread.barrier(thread.block)
+
+
+@model("warp_barrier")
+def _warp_barrier(thread: Thread) -> Steps[None]:
+    yield from thread.barrier(thread.warp, anywhere=True)
+
+
+@model("cluster_barrier")
+def _cluster_barrier(thread: Thread) -> Steps[None]:
+    if "arrival" in thread.state:
+        raise EmulationError(Problem.MISUSE, "a cluster barrier follows an arrival that was not waited for")
+    yield from thread.barrier(thread.block.cluster, anywhere=True)
+    thread.knows_peers = True
+
+
+@model("cluster_arrive")
+def _cluster_arrive(thread: Thread) -> None:
+    if "arrival" in thread.state:
+        raise EmulationError(Problem.MISUSE, "a thread arrives at the cluster barrier twice without waiting")
+    cluster = thread.block.cluster
+    arrivals = cluster.state.get("arrivals", 0)
+    cluster.state["arrivals"] = arrivals + 1
+    thread.state["arrival"] = (arrivals // len(cluster.threads) + 1) * len(cluster.threads)
+
+
+@model("cluster_wait")
+def _cluster_wait(thread: Thread) -> Steps[None]:
+    if (needed := thread.state.pop("arrival", None)) is None:
+        raise EmulationError(Problem.DEADLOCK, "a thread waits at the cluster barrier without having arrived")
+    state = thread.block.cluster.state
+    yield from thread.wait(lambda: state["arrivals"] >= needed, "its cluster to arrive")
+    thread.knows_peers = True
+
+
+@model("fence", is_repeatable=True)
+def _fence(thread: Thread) -> None:
+    thread.fence()
+
+
+@model("shuffle_xor")
+def _shuffle_xor(thread: Thread, value: Any, mask: int) -> Steps[Any]:
+    values: list[Any] = yield from thread.gather(thread.warp, value, list)
+    lane = (thread.index - thread.warp.threads[0].index) ^ mask
+    if not 0 <= lane < len(values):
+        raise EmulationError(Problem.DIVERGENCE, f"{thread} shuffles from lane {lane}, which its warp does not have")
+    return values[lane]
+
+
+@model("atomic_add", is_repeatable=True)
+def _atomic_add(thread: Thread, pointer: Pointer, value: Any) -> Steps[Any]:
+    return (yield from thread.atomic(pointer, lambda old: round_to(old + value, pointer[0].buffer.dtype)))
+
+
+@model("peer_store")
+def _peer_store(thread: Thread, pointer: Pointer, rank: int, value: Any) -> None:
+    memory, index = thread.peer(pointer, rank)
+    memory.write(thread, index, value)
+
+
+@model("copy", reads=(1,))
+def _copy(thread: Thread, to: Pointer, source: Pointer, count: int) -> None:
+    source_type, dtype = source[0].buffer.dtype, to[0].buffer.dtype
+    if widened(source_type) != widened(dtype):
+        raise EmulationError(Problem.MISUSE, f"{source_type} is copied to {dtype}")
+    for pointer in (to, source):
+        if pointer[0].buffer.scope != "local":
+            check_aligned(pointer, count * pointer[0].width)
+    values = source[0].read_many(thread, source[1], count)
+    if dtype != source_type and dtype in HALVES:
+        values = [round_to(value, dtype) for value in values]
+    to[0].write_many(thread, to[1], values)

@@ -1,0 +1,28 @@
+"""What the emulator reports."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+
+class Problem(StrEnum):
+    RACE = "race"
+    DIVERGENCE = "divergence"
+    DEADLOCK = "deadlock"
+    UNINITIALISED = "uninitialised read"
+    OUT_OF_BOUNDS = "out of bounds"
+    MISALIGNED = "misaligned access"
+    DIRTY_WORKSPACE = "dirty workspace"
+    MISUSE = "misuse"
+
+
+class EmulationError(Exception):
+    """A kernel is wrong. It is not a refusal, so that a miscompiled schedule can never pass for a refused one."""
+
+    def __init__(self, problem: Problem, detail: str) -> None:
+        super().__init__(problem, detail)
+        self.problem = problem
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.problem}: {self.detail}"
