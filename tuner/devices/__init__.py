@@ -1,0 +1,75 @@
+"""Finding and opening devices. Each kind's libraries are imported only when it is used."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+from typing import TYPE_CHECKING
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.target import CUDA, WEBGPU, Target
+from loomtune.tuner.devices.host import host_target
+from loomtune.tuner.runtime.cuda import driver
+
+if TYPE_CHECKING:
+    from loomtune.tuner.devices.base import Device
+
+TARGETS = ("cuda", "cpu", "webgpu")
+
+
+def require_known(kind: str) -> None:
+    if kind not in TARGETS:
+        raise RefusalError(f"unknown target {kind!r}: choose from {', '.join(TARGETS)}", code="unknown_target")
+
+
+def _cards() -> int:
+    found = ctypes.c_int()
+    try:
+        failed = driver().cuInit(0) or driver().cuDeviceGetCount(ctypes.byref(found))
+    except OSError:
+        return 0
+    return 0 if failed else found.value
+
+
+def count(kind: str) -> int:
+    require_known(kind)
+    if kind == "webgpu":
+        if importlib.util.find_spec("wgpu") is None:
+            return 0
+        from loomtune.tuner.devices import webgpu
+
+        return webgpu.count()
+    return _cards() if kind == "cuda" else 1
+
+
+def default_target() -> str:
+    return "cuda" if _cards() else "cpu"
+
+
+def describe(kind: str) -> Target:
+    """A target to compile for without opening a device: this host's CPU, an H100, or WebGPU's defaults."""
+    require_known(kind)
+    return host_target() if kind == "cpu" else CUDA if kind == "cuda" else WEBGPU
+
+
+def open_device(kind: str, ordinal: int = 0) -> Device:
+    require_known(kind)
+    if kind == "webgpu" and importlib.util.find_spec("wgpu") is None:
+        raise RefusalError("the webgpu target needs wgpu: pip install 'loomtune[webgpu]'", code="no_device")
+    if not 0 <= ordinal < (found := count(kind)):
+        if kind == "cuda" and not found:
+            raise RefusalError("no CUDA card with a working driver was found: try --target cpu", code="no_device")
+        raise RefusalError(f"there is no {kind} device {ordinal}: this machine has {found}", code="no_device")
+    if kind == "cpu":
+        from loomtune.tuner.devices.cpu import CpuDevice
+
+        return CpuDevice()
+    if kind == "webgpu":
+        from loomtune.tuner.devices.webgpu import WebGpuDevice
+
+        return WebGpuDevice(ordinal)
+    if importlib.util.find_spec("pycuda") is None:
+        raise RefusalError("the cuda target needs PyCUDA: pip install 'loomtune[cuda]'", code="no_device")
+    from loomtune.tuner.devices.cuda import CudaDevice
+
+    return CudaDevice(ordinal)

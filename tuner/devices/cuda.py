@@ -1,0 +1,169 @@
+"""An NVIDIA card. PyCUDA holds the context, memory, stream and events; launches and graphs go to the driver."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+from collections.abc import Sequence
+from ctypes import byref, c_int, c_ulonglong, c_void_p
+from typing import Any
+
+import numpy as np
+import pycuda.driver as pycuda
+from numpy.typing import NDArray
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.target import CUDA, Target
+from loomtune.tuner import toolchain
+from loomtune.tuner.build import Built
+from loomtune.tuner.devices.base import Device
+from loomtune.tuner.records import DeviceInfo, compiler_version
+from loomtune.tuner.runtime.cuda import CudaCall, CudaProgram, check, driver, launch_config
+from loomtune.tuner.runtime.plan import KernelPlan, Plan
+
+_CAPTURE_THREAD_LOCAL = 1
+# The shares of the data sheet's figures that an H100 was measured to reach.
+_BANDWIDTH_REACHED, _TENSOR_RATE_REACHED = 0.91, 0.75
+# Dense half-precision operations in one cycle of one multiprocessor, by compute capability.
+_TENSOR_OPERATIONS = {80: 2048, 90: 4096, 100: 8192, 103: 8192}
+_EMPTY_KERNEL = b""".version 7.8
+.target sm_90
+.address_size 64
+.visible .entry empty() { ret; }
+"""
+
+
+def _largest_cluster(shared_bytes: int) -> int:
+    """For blocks that each take a whole multiprocessor, so that any kernel may have a cluster this large."""
+    kernel: KernelPlan = {
+        "name": "empty",
+        "grid": CUDA.largest_cluster,
+        "threads": 128,
+        "cluster": CUDA.largest_cluster,
+        "shared_bytes": shared_bytes,
+        "overlaps_previous": False,
+        "is_cooperative": False,
+        "tensor_maps": [],
+    }
+    plan: Plan = {"name": "empty", "symbols": [], "params": [], "workspace": [], "fault": None, "kernels": [kernel]}
+    program, size = CudaProgram(plan, _EMPTY_KERNEL), c_int()
+    config = launch_config({**kernel, "cluster": 1}, CUDA.largest_cluster)
+    check(driver().cuOccupancyMaxPotentialClusterSize(byref(size), program.functions[0], byref(config)))
+    program.unload()
+    return max(size.value, 1)
+
+
+def _target_of(card: Any) -> Target:
+    def attribute(name: str) -> int:
+        return int(card.get_attribute(getattr(pycuda.device_attribute, name)))
+
+    major, minor = card.compute_capability()
+    capability, processors = 10 * major + minor, attribute("MULTIPROCESSOR_COUNT")
+    shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    cycles = processors * attribute("CLOCK_RATE") * 1e3
+    bandwidth = 2 * attribute("MEMORY_CLOCK_RATE") * 1e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
+    return Target(
+        capability=capability,
+        processors=processors,
+        threads_per_block=attribute("MAX_THREADS_PER_BLOCK"),
+        threads_per_processor=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        registers_per_processor=attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
+        shared_bytes_per_block=shared_bytes,
+        largest_cluster=_largest_cluster(shared_bytes) if capability >= 90 else 1,
+        cache_bytes=attribute("L2_CACHE_SIZE"),
+        # Cards that share the host's memory report no memory clock.
+        bytes_per_second=bandwidth * _BANDWIDTH_REACHED or CUDA.bytes_per_second,
+        float32_flops=cycles * (128 if capability <= 80 else 256),
+        tensor_flops=cycles * _TENSOR_OPERATIONS.get(capability, 1024) * _TENSOR_RATE_REACHED,
+    )
+
+
+class CudaDevice(Device):
+    """Belongs to the thread that made it. Everything runs in order on one stream."""
+
+    def __init__(self, ordinal: int = 0) -> None:
+        toolkit = toolchain.nvrtc_version()
+        pycuda.init()
+        card = pycuda.Device(ordinal)
+        # The primary context is the one that PyTorch and CuPy use in the same process.
+        self._context = card.retain_primary_context()
+        self._context.push()
+        # PyCUDA aborts a process that exits with a context pushed.
+        atexit.register(pycuda.Context.pop)
+        self._stream = pycuda.Stream()
+        self._handle = int(self._stream.handle)
+        self._events: list[Any] = []
+        self.info = DeviceInfo(
+            _target_of(card), card.name(), card.pci_bus_id(), compiler_version(), toolkit, card.total_memory()
+        )
+
+    def allocate(self, nbytes: int) -> Any:
+        try:
+            return pycuda.mem_alloc(nbytes)
+        except pycuda.MemoryError:
+            raise MemoryError(f"the card has no room for {nbytes / 2**20:.0f} MiB more") from None
+
+    def free(self, memory: Any) -> None:
+        memory.free()
+
+    def upload(self, memory: Any, array: NDArray[Any]) -> None:
+        if array.size:
+            pycuda.memcpy_htod_async(int(memory), array.reshape(-1).view(np.uint8), self._stream)
+            self.synchronize()
+
+    def download(self, memory: Any, array: NDArray[Any]) -> None:
+        if array.size:
+            pycuda.memcpy_dtoh_async(array.reshape(-1).view(np.uint8), int(memory), self._stream)
+        self.synchronize()
+
+    def fill(self, memory: Any, byte: int, nbytes: int) -> None:
+        # PyCUDA's own memset counts in 32 bits.
+        check(driver().cuMemsetD8Async(c_void_p(int(memory)), byte, c_ulonglong(nbytes), c_void_p(self._handle)))
+
+    def copy(self, to: Any, source: Any, nbytes: int) -> None:
+        pycuda.memcpy_dtod_async(int(to), int(source), nbytes, self._stream)
+
+    def load(self, built: Built) -> CudaProgram:
+        return CudaProgram(built.plan, built.binary)
+
+    def unload(self, program: CudaProgram) -> None:
+        self.synchronize()
+        program.unload()
+
+    def bind(self, program: CudaProgram, memories: Sequence[Any], sizes: Sequence[int]) -> CudaCall:
+        try:
+            return program.bind([int(memory) for memory in memories], sizes)
+        except ValueError as error:
+            raise RefusalError(str(error), code="launch") from None
+
+    def launch(self, call: CudaCall) -> None:
+        call(self._handle)
+
+    def synchronize(self) -> None:
+        check(driver().cuStreamSynchronize(c_void_p(self._handle)))
+
+    def time(self, calls: Sequence[CudaCall], replays: int) -> list[float]:
+        cuda, stream = driver(), c_void_p(self._handle)
+        graph, executable = c_void_p(), c_void_p()
+        check(cuda.cuStreamBeginCapture_v2(stream, _CAPTURE_THREAD_LOCAL))
+        try:
+            for call in calls:
+                call(self._handle)
+        finally:
+            status = cuda.cuStreamEndCapture(stream, byref(graph))
+        check(status)
+        try:
+            check(cuda.cuGraphInstantiateWithFlags(byref(executable), graph, c_ulonglong(0)))
+            check(cuda.cuGraphUpload(executable, stream))
+            self._events += [pycuda.Event() for _ in range(replays + 1 - len(self._events))]
+            events = self._events[: replays + 1]
+            events[0].record(self._stream)
+            for event in events[1:]:
+                check(cuda.cuGraphLaunch(executable, stream))
+                event.record(self._stream)
+            self.synchronize()
+        finally:
+            if executable:
+                cuda.cuGraphExecDestroy(executable)
+            cuda.cuGraphDestroy(graph)
+        return [end.time_since(start) / 1e3 for start, end in itertools.pairwise(events)]

@@ -1,0 +1,114 @@
+"""What a function does with each parameter, as far as its text shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from loomtune.compiler.ir import TRUE, Block, Buffer, Call, Const, Expr, For, Function, Let, Load, Stmt, Store, Var
+from loomtune.compiler.ir.dtypes import is_integer
+from loomtune.compiler.ir.stmt import REDUCE, statements
+from loomtune.compiler.ir.traverse import (
+    buffers_read,
+    buffers_written,
+    expressions,
+    loads,
+    nodes,
+    operands,
+    substitute,
+    walk,
+)
+
+
+class Nest(NamedTuple):
+    """One unguarded block directly under its loops, each of which is bound to one axis."""
+
+    loops: tuple[Var, ...]
+    block: Block
+
+
+def plain_nest(stmt: Stmt) -> Nest | None:
+    loops = []
+    while isinstance(stmt, For):
+        loops.append(stmt.var)
+        stmt = stmt.body
+    if not isinstance(stmt, Block) or stmt.guard is not TRUE:
+        return None
+    if any(isinstance(inner, Block | For) for inner in walk(stmt) if inner is not stmt):
+        return None
+    bound = [axis for axis in stmt.axes if axis.var.high > 0]
+    values = [axis.value for axis in bound]
+    if len(set(values)) != len(values) or set(values) != {var for var in loops if var.high > 0}:
+        return None
+    is_whole = all(isinstance(axis.value, Var) and axis.value.extent is axis.var.extent for axis in bound)
+    return Nest(tuple(loops), stmt) if is_whole else None
+
+
+def covers(nest: Nest, target: Load) -> bool:
+    """Whether the nest's spatial axes name each element of the buffer exactly once."""
+    pairs = [(index, extent) for index, extent in zip(target.args, target.buffer.shape, strict=True) if extent.high > 1]
+    spatial = {axis.var for axis in nest.block.axes if axis.kind != REDUCE and axis.var.high > 0}
+    is_whole = all(isinstance(index, Var) and index.extent is extent for index, extent in pairs)
+    return is_whole and len(pairs) == len(spatial) and {index for index, _ in pairs} == spatial
+
+
+def overwritten(function: Function) -> set[Buffer]:
+    """Buffers whose first use provably sets every element, so that what they held before cannot matter."""
+    found: set[Buffer] = set()
+    used: set[Buffer] = set()
+    for stmt in statements(function.body):
+        if nest := plain_nest(stmt):
+            first = nest.block.body if nest.block.init is None else nest.block.init
+            stores = [each for each in statements(first) if isinstance(each, Store) and covers(nest, each.target)]
+            found |= {store.target.buffer for store in stores} - used - set(buffers_read(first))
+        used.update(buffers_read(stmt), buffers_written(stmt))
+    return found
+
+
+def needed(function: Function) -> set[Buffer]:
+    """Buffers whose earlier contents surely matter: they are read, and no store can have come first."""
+    written = set(buffers_written(function.body))
+    found = set(buffers_read(function.body)) - written
+    if function.is_handwritten:
+        return found
+    seen: set[Buffer] = set()
+    for stmt in walk(function.body):
+        if isinstance(stmt, Store):
+            if stmt.target.buffer not in seen and stmt.target in loads(*operands(stmt)):
+                found.add(stmt.target.buffer)
+            seen.add(stmt.target.buffer)
+    return found
+
+
+def _checked_indices(function: Function) -> Iterator[tuple[Expr, Expr]]:
+    """Each checked subscript with its extent, with named values written out."""
+    named: dict[Var, Expr] = {}
+    for stmt in walk(function.body):
+        if isinstance(stmt, Let):
+            named[stmt.var] = substitute(stmt.value, named)
+    for node in nodes(*expressions(function.body)):
+        if isinstance(node, Call) and node.op == "checked_index":
+            yield substitute(node.args[0], named), node.args[1]
+
+
+def index_limits(function: Function) -> dict[Buffer, int]:
+    """For each integer buffer whose values reach a checked subscript, the least extent that they are checked against."""
+    limits: dict[Buffer, int] = {}
+    sources: dict[Buffer, set[Buffer]] = {}
+    for stmt in walk(function.body):
+        if isinstance(stmt, Store) and is_integer(stmt.target.dtype):
+            sources.setdefault(stmt.target.buffer, set()).update(load.buffer for load in _values_in(stmt.value))
+    for index, extent in _checked_indices(function):
+        if isinstance(extent, Const):
+            reached = [load.buffer for load in _values_in(index)]
+            for buffer in reached:
+                limits[buffer] = min(limits.get(buffer, extent.low), extent.low)
+                reached += [source for source in sources.get(buffer, ()) if source not in reached]
+    return limits
+
+
+def _values_in(expr: Expr) -> list[Load]:
+    """The integer loads that make up a value, leaving out those that only say where another load reads."""
+    if isinstance(expr, Load):
+        return [expr] if is_integer(expr.dtype) else []
+    return list(dict.fromkeys(load for arg in expr.args if arg.has_load for load in _values_in(arg)))

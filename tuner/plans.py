@@ -1,0 +1,78 @@
+"""Turns a lowered program into its launch plan."""
+
+from __future__ import annotations
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import Affine, Call, Const, Expr, Function, Var
+from loomtune.compiler.ir.dtypes import size_of
+from loomtune.compiler.ir.kernel import Kernel, Program
+from loomtune.compiler.ir.traverse import buffers_read, buffers_written
+from loomtune.tuner.runtime.plan import OPERATIONS, KernelPlan, Plan, Size
+
+
+def size_of_expr(expr: Expr, symbols: tuple[Var, ...]) -> Size:
+    if isinstance(expr, Const):
+        return int(expr.value)
+    if isinstance(expr, Var) and expr in symbols:
+        return ["size", symbols.index(expr)]
+    operands = [size_of_expr(arg, symbols) for arg in expr.args]
+    if isinstance(expr, Affine):
+        return ["add", expr.offset, *(["mul", *pair] for pair in zip(expr.coefficients, operands, strict=True))]
+    if isinstance(expr, Call):
+        if expr.op == "cast":
+            return operands[0]
+        if (op := "select" if expr.op == "if_then_else" else expr.op) in OPERATIONS:
+            return [op, *operands]
+    raise RefusalError(f"the extent {expr!r} cannot be worked out before the launch")
+
+
+def _kernel_plan(kernel: Kernel, program: Program) -> KernelPlan:
+    return {
+        "name": kernel.name,
+        "grid": size_of_expr(kernel.grid, program.symbols),
+        "threads": kernel.threads,
+        "cluster": kernel.cluster,
+        "shared_bytes": kernel.shared_bytes,
+        "overlaps_previous": kernel.overlaps_previous,
+        "is_cooperative": kernel.is_cooperative,
+        "tensor_maps": [
+            {
+                "buffer": (*program.params, *program.workspace).index(each.buffer),
+                "element_bytes": size_of(each.buffer.dtype),
+                "extents": list(each.extents),
+                "strides": list(each.strides),
+                "box": list(each.box),
+                "swizzle_bytes": each.swizzle_bytes,
+            }
+            for each in kernel.tensor_maps
+        ],
+    }
+
+
+def plan_of(program: Program, function: Function | None = None) -> Plan:
+    """Only the function tells which parameters are read and written: without it, all are taken to be both."""
+    symbols = program.symbols
+    read = written = {param.name for param in program.params}
+    if function is not None:
+        read = {buffer.name for buffer in buffers_read(function.body)}
+        written = {buffer.name for buffer in buffers_written(function.body)}
+    return {
+        "name": program.name,
+        "symbols": [symbol.name for symbol in symbols],
+        "params": [
+            {
+                "name": param.name,
+                "dtype": param.dtype,
+                "shape": [size_of_expr(extent, symbols) for extent in param.shape],
+                "is_read": param.name in read,
+                "is_written": param.name in written,
+            }
+            for param in program.params
+        ],
+        "workspace": [
+            {"nbytes": size_of_expr(buffer.nbytes, symbols), "is_zeroed": buffer in program.zeroed}
+            for buffer in program.workspace
+        ],
+        "fault": None if program.fault is None else program.workspace.index(program.fault),
+        "kernels": [_kernel_plan(kernel, program) for kernel in program.kernels],
+    }
