@@ -47,42 +47,46 @@ class ModuleRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     module: str = Field(description="TVMScript.")
-    function: Name | None = Field(None, description="One function of the module.")
+    function: Name | None = Field(default=None, description="One function of the module.")
 
 
 class BestRequest(ModuleRequest):
     # A job's body is a valid question too.
     model_config = ConfigDict(extra="ignore")
 
-    target: TargetKind | None = Field(None, description="The default is cuda where there is a card, else cpu.")
-    device: Name | None = Field(None, description="A device model, or a part of its name such as H100.")
+    target: TargetKind | None = Field(default=None, description="The default is cuda where there is a card, else cpu.")
+    device: Name | None = Field(default=None, description="A device model, or a part of its name such as H100.")
     shape: Annotated[dict[Name, _Sizes], BeforeValidator(_assignments)] = Field(
-        {}, description="Samples of the symbolic sizes. Lists pair up in order; a single value goes with every sample."
+        default={},
+        description="Samples of the symbolic sizes. Lists pair up in order; a single value goes with every sample.",
     )
 
 
 class JobRequest(BestRequest):
     model_config = ConfigDict(extra="forbid")
 
-    seconds: FiniteFloat | None = Field(None, gt=0, description="Time for each search. By default it stops by itself.")
-    trials: int | None = Field(None, gt=0, description="Trials for each search.")
+    seconds: FiniteFloat | None = Field(
+        default=None, gt=0, description="Time for each search. By default it stops by itself."
+    )
+    trials: int | None = Field(default=None, gt=0, description="Trials for each search.")
     strategy: Name = "default"
-    seed: int = Field(0, ge=0, lt=2**32)
-    more: bool = Field(False, description="Search on, even if the database has an answer.")
-    priority: int = Field(0, ge=-100, le=100, description="Higher runs first.")
-    schedule: str | None = Field(None, description="A trace to use in place of the rules, sampled or fixed.")
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    more: bool = Field(default=False, description="Search on, even if the database has an answer.")
+    priority: int = Field(default=0, ge=-100, le=100, description="Higher runs first.")
+    schedule: str | None = Field(default=None, description="A trace to use in place of the rules, sampled or fixed.")
     constants: Annotated[dict[Name, _Choices], BeforeValidator(_assignments)] = Field(
-        {}, description="Values to search for the module's named constants."
+        default={}, description="Values to search for the module's named constants."
     )
-    reference: Name | None = Field(None, description="The function of the module that variants are checked against.")
+    reference: Name | None = Field(
+        default=None, description="The function of the module that variants are checked against."
+    )
     initial: Annotated[dict[Name, _Contents], BeforeValidator(_assignments)] = Field(
-        {}, description="What buffers hold before every launch: one value for all elements, or each in turn."
+        default={}, description="What buffers hold before every launch: one value for all elements, or each in turn."
     )
-    timer_buffer: Name | None = Field(None, description="The buffer of the kernel's timer records, for a timeline.")
 
 
 class ApplyRequest(ModuleRequest):
-    schedule: str | None = Field(None, description="A trace, as Python lines or TVM's JSON.")
+    schedule: str | None = Field(default=None, description="A trace, as Python lines or TVM's JSON.")
     emit: Literal["script", "cuda", "c", "wgsl"] = "script"
 
 

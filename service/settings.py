@@ -13,9 +13,9 @@ from loomtune.compiler.errors import RefusalError
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="LOOMTUNE_", env_ignore_empty=True)
 
-    database_url: str | None = Field(None, repr=False)
+    database_url: str | None = Field(default=None, repr=False)
     server: str | None = None
-    token: str | None = Field(None, repr=False)
+    token: str | None = Field(default=None, repr=False)
 
     # For a server on loopback behind a proxy. On any other address tokens are always required.
     require_tokens: bool = False
@@ -30,7 +30,9 @@ class Settings(BaseSettings):
     max_parse_seconds: PositiveFloat = 60
 
     # A worker that has been silent for this long counts as dead.
-    worker_timeout_seconds: float = Field(10, ge=1, le=3600)
+    worker_timeout_seconds: float = Field(default=10, ge=1, le=3600)
+    # How long a worker that is told to stop may go on with its search before it hands it back.
+    drain_seconds: float = Field(default=5, ge=0, le=86400)
 
     @field_validator("allowed_hosts", mode="before")
     @classmethod

@@ -1,24 +1,36 @@
-"""A module with a schedule applied, as script or as generated source."""
+"""A module with a schedule applied, as script or as generated source, and its timer records as a trace."""
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from loomtune.compiler import script
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir.stmt import Function, Module
-from loomtune.compiler.target import CPU, CUDA, WEBGPU, Target
+from loomtune.compiler.ir.stmt import Module
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 Language = Literal["script", "cuda", "c", "wgsl"]
-_TARGETS = {"cuda": CUDA, "c": CPU, "wgsl": WEBGPU}
+_TARGETS = {"cuda": "cuda", "c": "cpu", "wgsl": "webgpu"}
+
+
+def decoded(data: bytes, what: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RefusalError(f"{what} is not UTF-8 text; save it as UTF-8", line) from None
 
 
 def scheduled_module(text: str | bytes, schedule: str | bytes | None, function: str | None = None) -> Module:
     module = script.parse(text)
     if function is not None:
         module = Module({function: script.select_function(module, function)}, module.notices)
-    if schedule is None:
-        return module
+    return module if schedule is None else with_schedule(module, schedule)
+
+
+def with_schedule(module: Module, schedule: str | bytes) -> Module:
     from loomtune.compiler.schedule import apply_to_module
 
     try:
@@ -28,24 +40,30 @@ def scheduled_module(text: str | bytes, schedule: str | bytes | None, function: 
         raise RefusalError(f"in the schedule: {refusal.reason}", refusal.line, refusal.column, refusal.code) from None
 
 
-def render(module: Module, language: Language) -> str:
+def applied(
+    text: str, schedule: str | None, function: str | None, language: Language
+) -> tuple[str, str | None, tuple[str, ...]]:
+    """The script, the source if another language is asked for, and the notices."""
+    module = scheduled_module(text, schedule, function)
+    source = None if language == "script" else render(module, language, bool(schedule))
+    return render(module, "script"), source, module.notices
+
+
+def render(module: Module, language: Language, is_scheduled: bool = True) -> str:
+    """Source is lowered as written if `is_scheduled`, and otherwise under the default schedule, as `run` would."""
     if language == "script":
         return script.print_module(module)
-    return "\n".join(source_of(function, _TARGETS[language]) for function in module.functions.values())
-
-
-def source_of(function: Function, target: Target) -> str:
     from loomtune.compiler.lower import lower
+    from loomtune.tuner import build, devices
 
-    program = lower(function, target)
-    if target.kind == "cpu":
-        from loomtune.compiler.codegen.c import emit_c
+    target = devices.describe(_TARGETS[language])
+    lowering = lower if is_scheduled else build.lower_scheduled
+    return "\n".join(build.emit(lowering(function, target), target) for function in module.functions.values())
 
-        return emit_c(program, target)
-    if target.kind == "webgpu":
-        from loomtune.compiler.codegen.wgsl import emit_wgsl
 
-        return emit_wgsl(program, target)
-    from loomtune.compiler.codegen.cuda import emit_cuda
+def timeline_of(words: ArrayLike, events: str | None) -> dict[str, Any]:
+    import numpy as np
 
-    return emit_cuda(program, target)
+    from loomtune.tuner.timeline import chrome_trace
+
+    return chrome_trace(np.asarray(words, np.uint64), events.split(",") if events else ())

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import NoReturn
 
 import typer
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.service.cli import kernels
+from loomtune.service.cli import display, jobs, kernels, operations, tuning
 
 app = typer.Typer(
     help="Tunes tensor programs into fast, verified GPU and CPU kernels.",
@@ -17,12 +18,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (kernels.commands,):
+for commands in (tuning.commands, kernels.commands, operations.commands, jobs.commands):
     app.add_typer(commands)
 
 
 def _leave(message: object, status: int) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
+    print(display.printable(f"error: {message}"), file=sys.stderr)
     sys.exit(status)
 
 
@@ -31,5 +32,9 @@ def main() -> None:
         app(prog_name="loomtune")
     except RefusalError as refusal:
         _leave(refusal, 2)
-    except OSError as failure:
-        _leave(failure, 1)
+    except Exception as failure:
+        if os.environ.get("LOOMTUNE_TRACEBACK"):
+            raise
+        # Our own exceptions and the system's say what happened. Any other is a fault of ours.
+        is_expected = isinstance(failure, OSError) or type(failure).__module__.startswith("loomtune.")
+        _leave(failure if is_expected else f"internal error: {failure!r} (LOOMTUNE_TRACEBACK=1 shows where)", 1)

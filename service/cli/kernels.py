@@ -1,4 +1,4 @@
-"""`apply` and `run`: the commands that need no database."""
+"""`apply` and `run`: one schedule, printed or run."""
 
 from __future__ import annotations
 
@@ -8,20 +8,30 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.service.cli.options import FunctionName, ModulePath, SchedulePath, note, read_file
+from loomtune.service.cli.options import (
+    EventNames,
+    FunctionName,
+    ModulePath,
+    SchedulePath,
+    TimelinePath,
+    note,
+    read_file,
+    read_text,
+    write_json,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from loomtune.compiler.ir.stmt import Module
+    from loomtune.compiler.ir.stmt import Function, Module
 
 commands = typer.Typer()
 
 
-def _load(module: Path, schedule: Path | None, function: str | None) -> Module:
+def _load(text: str, schedule: Path | None, function: str | None) -> Module:
     from loomtune.service.sources import scheduled_module
 
-    loaded = scheduled_module(read_file(module), schedule and read_file(schedule), function)
+    loaded = scheduled_module(text, read_text(schedule) if schedule else None, function)
     for notice in loaded.notices:
         note(f"note: {notice}")
     return loaded
@@ -52,6 +62,36 @@ def _write_arrays(path: Path, arrays: dict[str, NDArray[Any]]) -> None:
                 write_array(member, array, allow_pickle=False)
 
 
+def _best_variant(text: str, function: Function, arrays: dict[str, NDArray[Any]], target: str) -> Function:
+    """The function under the schedule of the sample nearest to the arrays' sizes."""
+    from loomtune.compiler.script import select_function
+    from loomtune.service.backend import open_backend
+    from loomtune.service.models import BestRequest, validated
+    from loomtune.service.sources import scheduled_module
+
+    sizes = {
+        symbol.name: size
+        for param in function.params
+        if param.name in arrays
+        for extent, size in zip(param.shape, arrays[param.name].shape, strict=False)
+        for symbol in function.symbols
+        if extent is symbol and size
+    }
+    # The emulator runs CUDA's kernels.
+    fields = {"function": function.name, "target": "cuda" if target == "emulator" else target, "shape": sizes}
+    with open_backend() as backend:
+        record = backend.best(validated(BestRequest, {"module": text, **fields}))
+    return select_function(scheduled_module(record.script, record.schedule or None), None)
+
+
+def _timer_buffer(function: Function) -> str:
+    from loomtune.tuner.timeline import trace_buffer
+
+    if (buffer := trace_buffer(function)) is None:
+        raise RefusalError(f"{function.name} has no timers, so there is no timeline to write")
+    return buffer.name
+
+
 @commands.command()
 def apply(
     module: ModulePath,
@@ -62,7 +102,7 @@ def apply(
     """Apply a schedule and print the result."""
     from loomtune.service.sources import render
 
-    print(render(_load(module, schedule, function), emit).rstrip("\n"))
+    print(render(_load(read_text(module), schedule, function), emit, schedule is not None).rstrip("\n"))
 
 
 @commands.command()
@@ -71,12 +111,28 @@ def run(
     inputs: Annotated[Path, typer.Option(help="An .npz file with an array for each buffer that is read.")],
     outputs: Annotated[Path, typer.Option(help="The .npz file to write.")],
     schedule: SchedulePath = None,
+    best: Annotated[bool, typer.Option("--best", help="Use the best schedule in the database.")] = False,
     target: Annotated[str | None, typer.Option(help="cuda, cpu, webgpu or emulator.")] = None,
     function: FunctionName = None,
+    timeline: TimelinePath = None,
+    events: EventNames = None,
 ) -> None:
     """Run a function once on arrays named after its buffers."""
     from loomtune.compiler.script import select_function
+    from loomtune.service.sources import timeline_of
+    from loomtune.tuner.devices import default_target
     from loomtune.tuner.run import run_function
 
-    chosen = select_function(_load(module, schedule, function), function)
-    _write_arrays(outputs, run_function(chosen, _read_arrays(inputs), target or "cpu"))
+    if best and schedule:
+        raise RefusalError("give either --schedule or --best")
+    if target is None:
+        note(f"target: {(target := default_target())}")
+    text = read_text(module)
+    chosen, arrays = select_function(_load(text, schedule, function), function), _read_arrays(inputs)
+    if best:
+        chosen = _best_variant(text, chosen, arrays, target)
+    timers = timeline and _timer_buffer(chosen)
+    results = run_function(chosen, arrays, target)
+    _write_arrays(outputs, results)
+    if timeline and timers:
+        write_json(timeline, timeline_of(results[timers], events))

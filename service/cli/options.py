@@ -16,6 +16,15 @@ TargetName = Annotated[
 ]
 FunctionName = Annotated[str | None, typer.Option("--function", help="One function of the module.")]
 SchedulePath = Annotated[Path | None, typer.Option("--schedule", help="A trace, as Python lines or TVM's JSON.")]
+DeviceModel = Annotated[
+    str | None, typer.Option("--device", help="A device model, or a part of its name such as H100.")
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=SIZE,...", help="Samples of a symbolic size, such as n=128."),
+]
+TimelinePath = Annotated[Path | None, typer.Option("--timeline", help="Write the timer records here, for Perfetto.")]
+EventNames = Annotated[str | None, typer.Option("--events", help="Names for the timers' events, joined by commas.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -26,6 +35,18 @@ def read_file(path: Path) -> bytes:
         raise RefusalError(f"cannot read {path}: {error.strerror}") from None
 
 
+def read_text(path: Path) -> str:
+    from loomtune.service.sources import decoded
+
+    return decoded(read_file(path), str(path))
+
+
 def note(message: str) -> None:
     """Remarks go to standard error, so that standard output is the result alone."""
     print(message, file=sys.stderr)
+
+
+def write_json(path: Path, value: object) -> None:
+    import json
+
+    path.write_text(json.dumps(value), encoding="utf-8")

@@ -1,0 +1,68 @@
+"""Who may ask. Without tokens the caller is whoever can reach loopback, which must not include web pages."""
+
+from __future__ import annotations
+
+import ipaddress
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from fastapi import Depends, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.datastructures import Headers
+
+from loomtune.service.api.context import service_of
+from loomtune.service.models import Scope
+from loomtune.service.settings import Settings
+from loomtune.service.store import tokens
+
+_BEARER = HTTPBearer(auto_error=False, description="From `loomtune token create`. Not needed on loopback.")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _hostname(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def why_foreign(headers: Headers, path: str, settings: Settings) -> str | None:
+    """Why a request looks as if another site's page had made a browser send it."""
+    host, origin = headers.get("host", ""), headers.get("origin")
+    name = _hostname(f"//{host}")
+    # A page can point its own name at loopback, and is then of the same origin. It still has no token.
+    if not (settings.require_tokens or is_loopback(name) or name in settings.allowed_hosts):
+        return "this server answers only to loopback's names; add others to LOOMTUNE_ALLOWED_HOSTS"
+    if origin is not None:
+        is_own = origin.partition("://")[2] == host or _hostname(origin) in settings.allowed_hosts
+    else:
+        is_link = headers.get("sec-fetch-mode") == "navigate" and not path.startswith("/v1/")
+        is_own = is_link or headers.get("sec-fetch-site") not in ("cross-site", "same-site")
+    return None if is_own else "requests from other web origins are refused"
+
+
+def _needs(scope: Scope) -> Any:
+    async def check(request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> None:
+        service = await service_of(request)
+        if not service.settings.require_tokens:
+            return
+        scopes = await run_in_threadpool(tokens.scopes_of, service.database, given.credentials) if given else None
+        if scopes is None:
+            reason = "the token is unknown or revoked" if given else "a bearer token is required"
+            advice = "make one with `loomtune token create NAME`, and set LOOMTUNE_TOKEN"
+            raise HTTPException(401, f"{reason}; {advice}", {"WWW-Authenticate": "Bearer"})
+        if scope not in scopes:
+            raise HTTPException(403, f"the token lacks the {scope} scope")
+
+    return Depends(check)
+
+
+READ = _needs("read")
+SUBMIT = _needs("submit")

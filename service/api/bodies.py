@@ -1,0 +1,64 @@
+"""Reads a request that is JSON, or a module's bare text with the other fields as query parameters."""
+
+from __future__ import annotations
+
+from typing import Any, get_origin
+
+from fastapi import Depends, Request
+from pydantic import BaseModel
+from pydantic_core import from_json
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.service.api.context import service_of
+from loomtune.service.errors import past_limit
+from loomtune.service.models import validated
+from loomtune.service.sources import decoded
+
+
+async def _read(request: Request) -> bytes:
+    most = (await service_of(request)).settings.max_body_bytes
+    too_long = past_limit(f"the body is longer than {most} bytes", "max_body_bytes")
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_long
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > most:
+            raise too_long
+    return bytes(body)
+
+
+def _is_map(model: type[BaseModel], name: str) -> bool:
+    return name in model.model_fields and get_origin(model.model_fields[name].annotation) is dict
+
+
+def body_of(model: type[BaseModel]) -> Any:
+    async def parse(request: Request) -> BaseModel:
+        text, query = decoded(await _read(request), "the body"), request.query_params
+        fields: dict[str, object] = {
+            name: query.getlist(name) if _is_map(model, name) else query[name] for name in query
+        }
+        # curl sends neither kind with its true type, and no module begins with a brace.
+        if not text.lstrip().startswith("{"):
+            return validated(model, fields | {"module": text})
+        try:
+            return validated(model, fields | from_json(text))
+        except ValueError as error:
+            raise RefusalError(f"the body is not valid JSON: {error}", code="invalid") from None
+
+    return Depends(parse)
+
+
+def documented(model: type[BaseModel]) -> dict[str, Any]:
+    """What FastAPI cannot see through `body_of`."""
+    schema = model.model_json_schema()
+    parameters = []
+    for name, field in schema["properties"].items():
+        if name != "module":
+            pairs = {"type": "array", "items": {"type": "string", "examples": ["n=128,256"]}}
+            kind = pairs if _is_map(model, name) else field.get("anyOf", [field])[0]
+            parameters.append(
+                {"name": name, "in": "query", "description": field.get("description", ""), "schema": kind}
+            )
+    content = {"application/json": {"schema": schema}, "text/plain": {"schema": {"type": "string"}}}
+    return {"parameters": parameters, "requestBody": {"required": True, "content": content}}

@@ -1,0 +1,44 @@
+"""Child processes that read users' text for the server, so that no module can stall or crash it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, TypeVar
+
+from loomtune.service.errors import ServiceError, past_limit
+from loomtune.tuner.children import ChildDiedError, ChildTimeoutError, Pool
+
+_Result = TypeVar("_Result")
+# Below the server, whose lookups are brief.
+_NICENESS = 5
+
+
+def _warm() -> None:
+    for name in ("service.intake", "tuner.strategies", "tuner.workload"):
+        import_module(f"loomtune.{name}")
+
+
+class Children:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._pool = Pool(min(max(os.cpu_count() or 1, 2), 8), _NICENESS)
+        threading.Thread(target=self._start_one, daemon=True).start()
+
+    def compute(self, function: Callable[..., _Result], /, *arguments: Any) -> _Result:
+        try:
+            return self._pool.call(function, *arguments, timeout=self._timeout)
+        except ChildTimeoutError:
+            raise past_limit(f"reading this took more than {self._timeout:g} seconds", "max_parse_seconds") from None
+        except ChildDiedError as error:
+            raise ServiceError(f"reading this failed, because {error}") from None
+
+    def close(self) -> None:
+        self._pool.kill()
+
+    def _start_one(self) -> None:
+        with suppress(ChildDiedError):
+            self._pool.call(_warm)

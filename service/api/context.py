@@ -1,0 +1,18 @@
+"""What every route is given."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from loomtune.service.core import Service
+
+
+# Asynchronous, because FastAPI would hand a plain function to a thread.
+async def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+ServiceOf = Annotated[Service, Depends(service_of)]

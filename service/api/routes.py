@@ -1,0 +1,177 @@
+"""The routes under /v1."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, suppress
+from typing import Annotated, Any, TypeVar
+
+from anyio import to_thread
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from loomtune.service import sources
+from loomtune.service.api.access import READ, SUBMIT
+from loomtune.service.api.bodies import body_of, documented
+from loomtune.service.api.context import ServiceOf, service_of
+from loomtune.service.core import LOOK_AGAIN_SECONDS, Service
+from loomtune.service.errors import StorageError
+from loomtune.service.models import (
+    Applied,
+    ApplyRequest,
+    Best,
+    BestRequest,
+    Job,
+    JobRequest,
+    Page,
+    Status,
+    TargetKind,
+    Trial,
+    Worker,
+    Workload,
+)
+
+router = APIRouter(prefix="/v1")
+
+_Result = TypeVar("_Result")
+After = Annotated[str | None, Query(description="The cursor of the previous page.")]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+
+_LONGEST_WAIT = 300
+# Keeps proxies from closing a quiet stream.
+_KEEPALIVE_SECONDS = 15
+
+
+async def _compiling(http: Request, function: Callable[..., _Result], *arguments: object) -> _Result:
+    """On threads of their own, so that no number of modules waiting to be parsed leaves lookups without one."""
+    return await to_thread.run_sync(function, *arguments, limiter=http.app.state.compile_threads)
+
+
+async def _looks(http: Request, service: Service, job_id: str, deadline: float) -> AsyncGenerator[Job, None]:
+    """The job, again after each signal, until it is done. Waiting holds no thread."""
+    changed, loop = asyncio.Event(), asyncio.get_running_loop()
+    with await run_in_threadpool(service.watch, job_id, lambda: loop.call_soon_threadsafe(changed.set)):
+        while True:
+            changed.clear()
+            yield (job := await run_in_threadpool(service.job, job_id))
+            if job.is_done or (left := deadline - time.monotonic()) <= 0 or http.app.state.is_closing():
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), min(left, LOOK_AGAIN_SECONDS))
+
+
+@router.post("/jobs", status_code=202, dependencies=[SUBMIT], openapi_extra=documented(JobRequest))
+async def submit_job(
+    http: Request, response: Response, service: ServiceOf, request: Annotated[JobRequest, body_of(JobRequest)]
+) -> Job:
+    """Tunes each function of a module, or answers from the database."""
+    job = await _compiling(http, service.submit, request)
+    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    return job
+
+
+@router.get("/jobs", dependencies=[READ])
+def list_jobs(service: ServiceOf, status: Status | None = None, after: After = None, limit: Limit = 50) -> Page[Job]:
+    """Newest first."""
+    return service.jobs(status, after, limit)
+
+
+@router.get("/jobs/{job_id}", dependencies=[READ])
+async def get_job(
+    http: Request,
+    service: ServiceOf,
+    job_id: str,
+    wait: Annotated[float, Query(ge=0, description=f"Seconds to wait for the end; at most {_LONGEST_WAIT} count.")] = 0,
+) -> Job:
+    if not wait:
+        return await run_in_threadpool(service.job, job_id)
+    async with aclosing(_looks(http, service, job_id, time.monotonic() + min(wait, _LONGEST_WAIT))) as looks:
+        async for job in looks:  # noqa: B007
+            if await http.is_disconnected():
+                break
+    return job
+
+
+@router.get(
+    "/jobs/{job_id}/events",
+    dependencies=[READ],
+    response_class=StreamingResponse,
+    responses={200: {"content": {"text/event-stream": {}}}},
+)
+async def follow_job(http: Request, service: ServiceOf, job_id: str) -> StreamingResponse:
+    """Server-sent events named `job`: the job now and after each change, until it is done."""
+    await run_in_threadpool(service.job, job_id)
+
+    async def events() -> AsyncIterator[str]:
+        last, sent_at = None, time.monotonic()
+        # The status is already sent, so an outage can only end the stream. Clients connect again.
+        with suppress(StorageError):
+            async with aclosing(_looks(http, service, job_id, float("inf"))) as looks:
+                async for job in looks:
+                    if job != last or time.monotonic() - sent_at > _KEEPALIVE_SECONDS:
+                        yield f"event: job\ndata: {job.model_dump_json()}\n\n" if job != last else ": waiting\n\n"
+                        last, sent_at = job, time.monotonic()
+
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events(), media_type="text/event-stream", headers=headers)
+
+
+@router.get("/jobs/{job_id}/trials", dependencies=[READ])
+def list_trials(service: ServiceOf, job_id: str, after: After = None, limit: Limit = 500) -> Page[Trial]:
+    """While the job runs, the last cursor goes on giving the trials that are new."""
+    return service.trials(job_id, after, limit)
+
+
+@router.get("/jobs/{job_id}/timeline", dependencies=[READ])
+def get_timeline(
+    service: ServiceOf,
+    job_id: str,
+    function: str | None = None,
+    events: Annotated[str | None, Query(description="Names for the event numbers, joined by commas.")] = None,
+) -> dict[str, Any]:
+    """The winner's timer records, as a trace that Perfetto opens."""
+    return service.timeline(job_id, function, events)
+
+
+@router.post("/jobs/{job_id}/cancel", dependencies=[SUBMIT])
+def cancel_job(service: ServiceOf, job_id: str) -> Job:
+    """Trials so far are kept. A search that another job also wants goes on."""
+    return service.cancel(job_id)
+
+
+@router.post("/best", dependencies=[READ], openapi_extra=documented(BestRequest))
+async def best_of_module(
+    http: Request, service: ServiceOf, request: Annotated[BestRequest, body_of(BestRequest)]
+) -> Best:
+    """The best record, in the names of the module that was sent."""
+    return await _compiling(http, service.best, request)
+
+
+@router.get("/workloads", dependencies=[READ])
+def list_workloads(service: ServiceOf, after: After = None, limit: Limit = 50) -> Page[Workload]:
+    return service.workloads(after, limit)
+
+
+@router.get("/workloads/{key}/best", dependencies=[READ])
+async def best_of_workload(
+    http: Request, key: str, target: TargetKind | None = None, device: str | None = None
+) -> Best:
+    """The best record, in the names of the `script` that comes with it."""
+    # A plain function would cross to a thread twice, the second time only to have its answer checked.
+    return await run_in_threadpool((await service_of(http)).best_by_key, key, target, device)
+
+
+@router.post("/schedules/apply", dependencies=[READ], openapi_extra=documented(ApplyRequest))
+async def apply_schedule(
+    http: Request, service: ServiceOf, request: Annotated[ApplyRequest, body_of(ApplyRequest)]
+) -> Applied:
+    """The scheduled module and its source, or the reason why the schedule is refused."""
+    arguments = (request.module, request.schedule, request.function, request.emit)
+    text, source, notices = await _compiling(http, service.compute, sources.applied, *arguments)
+    return Applied(script=text, source=source, notices=list(notices))
+
+
+@router.get("/workers", dependencies=[READ])
+def list_workers(service: ServiceOf, after: After = None, limit: Limit = 500) -> Page[Worker]:
+    return service.workers(after, limit)

@@ -1,0 +1,126 @@
+"""Jobs and records as people read them. Names and reasons are users' text, so none is taken for markup."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from loomtune.service.cli.options import note
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from loomtune.service.models import Best, Entry, Job, Task
+
+
+def print_json(value: object) -> None:
+    from pydantic_core import to_json
+
+    print(to_json(value, indent=2).decode())
+
+
+def printable(text: str) -> str:
+    """Keeps another user's control characters from reaching the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    made = Table(*(Column(header, overflow="fold") for header in headers), box=None, pad_edge=False)
+    for row in rows:
+        made.add_row(*(Text(printable(str(cell))) for cell in row))
+    return made
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+
+    Console(width=None if sys.stdout.isatty() else 1000).print(table(headers, rows))
+
+
+def print_remarks(remarks: Iterable[str]) -> None:
+    for remark in remarks:
+        note(printable(f"note: {remark}"))
+
+
+def assignments(values: Mapping[str, int]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
+
+
+def duration(microseconds: float) -> str:
+    value, unit = (microseconds, "us") if microseconds < 1e4 else (microseconds / 1e3, "ms")
+    return f"{value:.2f} {unit}" if value < 100 else f"{value:.0f} {unit}"
+
+
+def _rate(value: float, unit: str) -> str:
+    scale, prefix = (1e12, "T") if value >= 1e12 else (1e9, "G")
+    return f"{value / scale:.3g} {prefix}{unit}"
+
+
+def _figures(entry: Entry) -> str:
+    parts = [duration(entry.latency_us), _rate(entry.bytes_per_second, "B/s")]
+    if entry.flops_per_second:
+        parts.append(_rate(entry.flops_per_second, "FLOP/s"))
+    return ", ".join(parts)
+
+
+def print_best(best: Best, heading: str = "") -> None:
+    """All but the schedule is a comment, so that the output of a static function is a file for `--schedule`."""
+    lines = [f"# {heading}{best.target} on {best.device}"]
+    for entry in best.dispatch:
+        values = f"{assignments(entry.sizes | entry.constants)}: " if entry.sizes or entry.constants else ""
+        lines.append(f"# {values}{_figures(entry)}; the device's limit is about {duration(entry.limit_us)}")
+        if not entry.is_final:
+            lines.append("# The best so far of a search that has not finished.")
+        if entry.is_stale:
+            lines.append("# Measured with an older compiler or toolkit: `loomtune tune` measures it again.")
+        lines.append(entry.schedule.strip() or "# It needs no schedule.")
+    print(printable("\n".join(lines)))
+
+
+def print_job(job: Job) -> None:
+    for index, task in enumerate(job.tasks):
+        print("\n" * bool(index), end="")
+        if task.is_reused:
+            effort = "from the database (--more searches on)"
+        else:
+            effort = f"{task.status} after {task.trials} trial{'s' * (task.trials != 1)} in {task.seconds:.1f} s"
+        if task.best:
+            print_best(task.best, f"{task.function}: {effort}, for ")
+        else:
+            print(printable(f"# {task.function}: {effort}, for {job.target}"))
+
+
+def _progress(task: Task) -> tuple[str, str, int, str]:
+    return task.function, task.status, task.trials, _figures(task.best) if task.best else ""
+
+
+def show_progress(changes: Iterator[Job]) -> Job:
+    """Shows each change on standard error, and returns the last."""
+    said: set[str] = set()
+
+    def tell_news(job: Job) -> None:
+        print_remarks(notice for notice in job.notices if notice not in said)
+        said.update(job.notices)
+
+    if not sys.stderr.isatty():
+        fastest: dict[str, float] = {}
+        for job in changes:
+            tell_news(job)
+            for task in job.tasks:
+                if task.best and task.status == "running" and task.best.latency_us != fastest.get(task.function):
+                    fastest[task.function] = task.best.latency_us
+                    note(printable(f"{task.function}: {task.trials} trials, best {_figures(task.best)}"))
+        return job
+
+    from rich.console import Console
+    from rich.live import Live
+
+    with Live(console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False) as live:
+        for job in changes:
+            tell_news(job)
+            live.update(table(["function", "status", "trials", "best"], map(_progress, job.tasks)), refresh=True)
+    return job

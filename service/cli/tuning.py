@@ -1,0 +1,110 @@
+"""`tune` and `best`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.service.cli import display
+from loomtune.service.cli.options import (
+    AsJson,
+    DeviceModel,
+    EventNames,
+    FunctionName,
+    ModulePath,
+    Shapes,
+    TargetName,
+    TimelinePath,
+    read_text,
+    write_json,
+)
+from loomtune.service.errors import ServiceError
+
+if TYPE_CHECKING:
+    from loomtune.service.backend import Backend
+    from loomtune.service.models import Job
+
+commands = typer.Typer()
+
+
+def watch_job(backend: Backend, job: Job, as_json: bool) -> Job:
+    """Follows a job to its end and prints it. Raises unless it succeeded."""
+    job = display.show_progress(iter([job]) if job.is_done else backend.follow(job.id))
+    (display.print_json if as_json else display.print_job)(job)
+    failed = [task for task in job.tasks if task.status == "failed"]
+    reasons = "\n".join(f"{task.function}: {task.reason}" for task in failed)
+    if failed and all(task.is_refused for task in failed):
+        raise RefusalError(reasons)
+    if job.status != "succeeded":
+        raise ServiceError(reasons or f"the job was {job.status}")
+    return job
+
+
+@commands.command()
+def tune(
+    module: ModulePath,
+    target: TargetName = None,
+    function: FunctionName = None,
+    seconds: Annotated[float | None, typer.Option(help="Time for each search. By default it stops by itself.")] = None,
+    trials: Annotated[int | None, typer.Option(help="Trials for each search.")] = None,
+    strategy: Annotated[str | None, typer.Option(help="How to search.")] = None,
+    shape: Shapes = None,
+    more: Annotated[bool, typer.Option("--more", help="Search on, even if the database has an answer.")] = False,
+    schedule: Annotated[Path | None, typer.Option(help="A trace to search, or to time, in place of the rules.")] = None,
+    constant: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE,...", help="Values to search for a named constant.")
+    ] = None,
+    reference: Annotated[str | None, typer.Option(help="The function that gives the right results.")] = None,
+    initial: Annotated[
+        list[str] | None, typer.Option(metavar="BUFFER=VALUE,...", help="What a buffer holds before every launch.")
+    ] = None,
+    timeline: TimelinePath = None,
+    events: EventNames = None,
+    device: DeviceModel = None,
+    priority: Annotated[int | None, typer.Option(help="From -100 to 100. Higher runs first.")] = None,
+    seed: Annotated[int | None, typer.Option(help="For the strategy's random choices.")] = None,
+    wait: Annotated[bool, typer.Option(help="With --no-wait, only queue the job for a fleet's workers.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Search for the fastest schedule of each function, or answer from the database."""
+    from loomtune.service.backend import open_backend
+    from loomtune.service.models import JobRequest, validated
+
+    what = {"module": read_text(module), "function": function, "shape": shape, "target": target, "device": device}
+    budget = {"seconds": seconds, "trials": trials, "strategy": strategy, "seed": seed, "more": more}
+    space = {"schedule": schedule and read_text(schedule), "constants": constant, "reference": reference}
+    launch = {"initial": initial, "priority": priority}
+    request = validated(JobRequest, {**what, **budget, **space, **launch})
+    with open_backend(tunes=wait) as backend:
+        job = backend.submit(request)
+        if not wait:
+            return display.print_json(job) if as_json else print(job.id)
+        try:
+            watch_job(backend, job, as_json)
+        except KeyboardInterrupt:
+            backend.cancel(job.id)
+            raise
+        if timeline:
+            write_json(timeline, backend.timeline(job.id, events=events))
+
+
+@commands.command()
+def best(
+    module: ModulePath,
+    target: TargetName = None,
+    function: FunctionName = None,
+    shape: Shapes = None,
+    device: DeviceModel = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the best schedule in the database."""
+    from loomtune.service.backend import open_backend
+    from loomtune.service.models import BestRequest, validated
+
+    fields = {"module": read_text(module), "function": function, "shape": shape, "target": target, "device": device}
+    request = validated(BestRequest, fields)
+    with open_backend() as backend:
+        (display.print_json if as_json else display.print_best)(backend.best(request))

@@ -1,0 +1,196 @@
+"""The service itself, on a database. The API and the command line are both thin over this."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, get_args
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.service import intake, names, sources
+from loomtune.service.errors import past_limit
+from loomtune.service.models import (
+    Best,
+    BestRequest,
+    Job,
+    JobRequest,
+    Page,
+    Status,
+    TargetKind,
+    Trial,
+    Worker,
+    Workload,
+)
+from loomtune.service.settings import Settings
+from loomtune.service.store import fleet, records, views
+from loomtune.service.store.database import Database, Row
+from loomtune.service.store.signals import Signals
+from loomtune.tuner.records import compiler_version
+
+if TYPE_CHECKING:
+    from loomtune.service.store.queue import Queues
+
+_Result = TypeVar("_Result")
+
+# A job also changes with no signal, when its last possible worker dies.
+LOOK_AGAIN_SECONDS = 1.0
+_LARGEST_REMEMBERED = 2**16
+
+
+class Compute(Protocol):
+    def __call__(self, function: Callable[..., _Result], /, *arguments: Any) -> _Result: ...
+
+
+def _here(function: Callable[..., _Result], /, *arguments: Any) -> _Result:
+    return function(*arguments)
+
+
+class Service:
+    """`compute` runs the compiler on users' text. A server passes one that does so in child processes."""
+
+    def __init__(self, settings: Settings, compute: Compute = _here) -> None:
+        self.settings = settings
+        self.compute = compute
+        self.database = Database(settings.database_url)
+        self.signals = Signals(self.database)
+        self._remembered = lru_cache(maxsize=1024)(compute)
+        self._queues: Queues | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def queues(self) -> Queues:
+        """Made when first needed, because lookups should not pay for importing DBOS."""
+        from loomtune.service.store.queue import Queues
+
+        with self._lock:
+            self._queues = self._queues or Queues(self.database)
+            return self._queues
+
+    def submit(self, request: JobRequest) -> Job:
+        return self.job(self._admit(request, *self._read(request)))
+
+    def job(self, job_id: str, wait: float = 0) -> Job:
+        if not wait:
+            with self.database.read() as connection:
+                return views.job(connection, job_id, self._translate)
+        *_, job = self._changes(job_id, time.monotonic() + wait)
+        return job
+
+    def follow(self, job_id: str) -> Iterator[Job]:
+        return self._changes(job_id, float("inf"))
+
+    def watch(self, job_id: str, wake: Callable[[], object]) -> AbstractContextManager[None]:
+        with self.database.read() as connection:
+            return self.signals.watch({row.search_id for row in views.samples_of(connection, job_id)}, wake)
+
+    def jobs(self, status: Status | None = None, after: str | None = None, limit: int = 50) -> Page[Job]:
+        with self.database.read() as connection:
+            return views.list_jobs(connection, status, after, limit, self._translate)
+
+    def trials(self, job_id: str, after: str | None = None, limit: int = 500) -> Page[Trial]:
+        with self.database.read() as connection:
+            return views.list_trials(connection, job_id, after, limit, self._translate)
+
+    def cancel(self, job_id: str) -> Job:
+        from loomtune.service.store.admission import cancel
+
+        if not self.job(job_id).is_done:
+            with self.queues.moves() as moves:
+                cancel(moves, job_id)
+        return self.job(job_id)
+
+    def timeline(self, job_id: str, function: str | None = None, events: str | None = None) -> dict[str, Any]:
+        with self.database.read() as connection:
+            words = views.timer_words(connection, job_id, function)
+        return self.compute(sources.timeline_of, words, events)
+
+    def best(self, request: BestRequest) -> Best:
+        self._check_length(request.module)
+        compute = self._remembered if len(request.module) <= _LARGEST_REMEMBERED else self.compute
+        function, variants_key = compute(intake.read_question, request.module, request.function)
+        intake.require_known(request.shape, set(function.symbols), "symbolic size")
+        with self.database.read() as connection:
+            rows = records.find(connection, [variants_key, function.key], request.target, request.device)
+        return records.best_of(rows, records.Asker(function.script, function.symbols), self._translate, request.shape)
+
+    def best_by_key(self, key: str, target: str | None = None, device: str | None = None) -> Best:
+        with self.database.read() as connection:
+            rows = records.find(connection, [key] if key.isalnum() else [], target, device)
+        return records.best_of(rows, records.Asker(rows[0].first_script, rows[0].symbols), self._translate)
+
+    def workloads(self, after: str | None = None, limit: int = 50) -> Page[Workload]:
+        with self.database.read() as connection:
+            return records.list_workloads(connection, after, limit)
+
+    def workers(self, after: str | None = None, limit: int = 500) -> Page[Worker]:
+        with self.database.read() as connection:
+            return fleet.list_workers(connection, after, limit)
+
+    def close(self) -> None:
+        self.signals.close()
+        self.database.close()
+
+    def _check_length(self, text: str) -> None:
+        if len(text) > self.settings.max_body_bytes:
+            raise past_limit(f"the text is longer than {self.settings.max_body_bytes} bytes", "max_body_bytes")
+
+    def _read(self, request: JobRequest) -> tuple[Sequence[intake.Submitted], Sequence[str]]:
+        limits = self.settings
+        self._check_length(request.module + (request.schedule or ""))
+        if (request.seconds or 0) > limits.max_seconds:
+            raise past_limit(f"a search may have at most {limits.max_seconds:g} seconds", "max_seconds")
+        if (request.trials or 0) > limits.max_trials:
+            raise past_limit(f"a search may have at most {limits.max_trials} trials", "max_trials")
+        functions, notices = self.compute(intake.read_job, request)
+        for function in functions:
+            if (needed := max(sample.memory_bytes for sample in function.samples)) > limits.max_memory_bytes:
+                reason = f"the buffers of {function.name} take {needed:,} bytes, more than {limits.max_memory_bytes:,}"
+                raise past_limit(reason, "max_memory_bytes")
+        return functions, notices
+
+    def _admit(
+        self,
+        request: JobRequest,
+        functions: Sequence[intake.Submitted],
+        notices: Sequence[str],
+        own_worker: Row | None = None,
+    ) -> str:
+        from loomtune.service.store.admission import Admission
+
+        if own_worker:
+            if not fleet.names_device(request.device, own_worker.device):
+                raise RefusalError(f"the job asks for {request.device!r}, but this machine has {own_worker.device}")
+            workers = [own_worker]
+        else:
+            with self.database.read() as connection:
+                workers = list(filter(fleet.takes_jobs, fleet.live_workers(connection)))
+        target = request.target or _default_target(workers)
+        with self.queues.moves() as moves:
+            admission = Admission(moves, request, target, workers, compiler_version())
+            return admission.admit(functions, notices, self.settings.max_queue_length)
+
+    def _translate(self, schedules: tuple[str, ...], source: str, target: str) -> Sequence[str]:
+        is_small = sum(map(len, (*schedules, source, target))) <= _LARGEST_REMEMBERED
+        return (self._remembered if is_small else self.compute)(names.translate, schedules, source, target)
+
+    def _changes(self, job_id: str, deadline: float) -> Iterator[Job]:
+        changed, last = threading.Event(), None
+        with self.watch(job_id, changed.set):
+            while True:
+                changed.clear()
+                if (job := self.job(job_id)) != last:
+                    yield (last := job)
+                if job.is_done or (left := deadline - time.monotonic()) <= 0:
+                    return
+                changed.wait(min(left, LOOK_AGAIN_SECONDS))
+
+
+def _default_target(workers: Sequence[Row]) -> str:
+    if workers:
+        return str(min((worker.target for worker in workers), key=get_args(TargetKind).index))
+    from loomtune.tuner.devices import default_target
+
+    return default_target()

@@ -1,0 +1,104 @@
+"""Turns a request into the functions and sizes to search, or refuses it. Pure, so a server runs it in a child."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from loomtune.compiler import script
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir.key import specialize, workload_key
+from loomtune.compiler.ir.stmt import Function, Module
+from loomtune.service.models import JobRequest
+from loomtune.service.sources import with_schedule
+
+
+class Sample(NamedTuple):
+    sizes: tuple[int, ...]
+    memory_bytes: int
+
+
+class Submitted(NamedTuple):
+    """One function, in its submitter's names."""
+
+    name: str
+    key: str
+    script: str
+    symbols: list[str]
+    samples: Sequence[Sample] = ()
+
+
+def read_job(request: JobRequest) -> tuple[list[Submitted], tuple[str, ...]]:
+    """The functions to tune, and notices about what was skipped."""
+    from loomtune.tuner.strategies import STRATEGIES
+
+    if request.strategy not in STRATEGIES:
+        raise RefusalError(f"there is no strategy {request.strategy!r}; choose from {', '.join(STRATEGIES)}")
+    module = script.parse(request.module, {name: values[0] for name, values in request.constants.items()})
+    functions = _chosen(module, request)
+    require_known(request.shape, {symbol.name for each in functions for symbol in each.symbols}, "symbolic size")
+    require_known(request.initial, {param.name for param in functions[0].params}, "parameter")
+    # A trace that samples may be illegal for one draw and fine for the next.
+    if request.schedule is not None and "sample" not in request.schedule.lower():
+        with_schedule(Module({functions[0].name: functions[0]}), request.schedule)
+    submitted = [_describe(each)._replace(samples=_samples(each, request.shape)) for each in functions]
+    if request.constants:
+        submitted = [each._replace(key=_variants_key(request.module, each.name)) for each in submitted]
+    return submitted, module.notices
+
+
+def read_question(text: str, name: str | None) -> tuple[Submitted, str]:
+    """The function asked about, and the key under which variants of its constants would be stored."""
+    function = script.select_function(script.parse(text), name)
+    return _describe(function), _variants_key(text, function.name)
+
+
+def variant_script(text: str, name: str, constants: Mapping[str, int]) -> str:
+    return script.print_function(script.select_function(script.parse(text, constants), name))
+
+
+def _describe(function: Function) -> Submitted:
+    symbols = [symbol.name for symbol in function.symbols]
+    return Submitted(function.name, workload_key(function), script.print_function(function), symbols)
+
+
+def _variants_key(text: str, name: str) -> str:
+    # Where the constants are used is known only from the text, so a winning variant answers for that text alone.
+    lines = [line.rstrip() for line in text.lstrip("\ufeff").strip().splitlines()]
+    return hashlib.sha256("\n".join([name, *lines]).encode()).hexdigest()[:32]
+
+
+def _chosen(module: Module, request: JobRequest) -> list[Function]:
+    if request.reference is not None:
+        reference = script.select_function(module, request.reference)
+        module = Module({name: each for name, each in module.functions.items() if each is not reference})
+        if not module.functions or request.function == request.reference:
+            raise RefusalError(f"{request.reference} is the reference, so another function must be tuned against it")
+    is_for_one = request.constants or request.initial or request.reference
+    if request.function or is_for_one or request.schedule is not None or not module.functions:
+        return [script.select_function(module, request.function)]
+    return list(module.functions.values())
+
+
+def require_known(names: Sequence[str] | Mapping[str, object], known: set[str], kind: str) -> None:
+    for name in names:
+        if name not in known:
+            choices = f"there are {', '.join(sorted(known))}" if known else "there are none"
+            raise RefusalError(f"there is no {kind} named {name!r}; {choices}")
+
+
+def _samples(function: Function, shape: Mapping[str, Sequence[int]]) -> list[Sample]:
+    from loomtune.tuner.workload import sample_sizes
+
+    given = {symbol.name: shape[symbol.name] for symbol in function.symbols if symbol.name in shape}
+    count = max(map(len, given.values()), default=1)
+    if any(len(values) not in (1, count) for values in given.values()):
+        raise RefusalError(f"give each of {', '.join(given)} either one value or {count}: they pair up in order")
+    samples = []
+    for index in range(count):
+        sizes = sample_sizes(function, {name: values[index % len(values)] for name, values in given.items()})
+        sized = specialize(function, sizes) if sizes else function
+        memory = sum(buffer.nbytes.high for buffer in (*sized.params, *sized.temporaries))
+        samples.append(Sample(tuple(sizes[symbol.name] for symbol in function.symbols), memory))
+    return list(dict.fromkeys(samples))

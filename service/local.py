@@ -1,0 +1,78 @@
+"""The service inside a command or a script, with no server."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+from loomtune.service.core import Service
+from loomtune.service.errors import StorageError
+from loomtune.service.models import Best, BestRequest, Job, JobRequest
+from loomtune.service.settings import Settings
+from loomtune.tuner.devices import default_target
+
+if TYPE_CHECKING:
+    from loomtune.service.worker.process import Worker
+
+
+class LocalService(Service):
+    """With `tunes`, a worker in this process runs the jobs submitted here, and no others. Closing cancels them."""
+
+    def __init__(self, settings: Settings, tunes: bool) -> None:
+        super().__init__(settings)
+        self._tunes = tunes
+        self._worker: Worker | None = None
+        self._job_ids: set[str] = set()
+        self._resources = ExitStack()
+
+    def submit(self, request: JobRequest) -> Job:
+        if not self._tunes:
+            return super().submit(request)
+        functions, notices = self._read(request)
+        worker = self._worker_for(request.target or default_target())
+        job_id = self._admit(request, functions, notices, worker.row)
+        self._job_ids.add(job_id)
+        worker.serve(job_id)
+        return self.job(job_id)
+
+    def best(self, request: BestRequest) -> Best:
+        return super().best(request.model_copy(update={"target": request.target or default_target()}))
+
+    def job(self, job_id: str, wait: float = 0) -> Job:
+        # A fleet's worker waits for the database to come back. Someone at a terminal should be told.
+        if self._worker and self._worker.trouble and self.database.is_sqlite:
+            raise self._worker.trouble
+        job = super().job(job_id, wait)
+        if job.is_done:
+            self._job_ids.discard(job_id)
+        return job
+
+    def close(self) -> None:
+        try:
+            with suppress(StorageError):
+                for job_id in list(self._job_ids):
+                    self.cancel(job_id)
+        finally:
+            self._resources.close()
+            super().close()
+
+    def _worker_for(self, target: str) -> Worker:
+        if self._worker and self._worker.row.target == target:
+            return self._worker
+        from loomtune.tuner.engine import Engine
+
+        # A process has one DBOS and so one worker: what the last was given must end first.
+        for job_id in list(self._job_ids):
+            self.job(job_id, wait=float("inf"))
+        self._resources.close()
+        self._worker = None
+        # The engine's children start while this process imports DBOS.
+        with ThreadPoolExecutor(1) as pool:
+            starting = pool.submit(lambda: self._resources.enter_context(Engine(target)))
+            from loomtune.service.worker.process import Worker
+
+            queues = self.queues
+        self._worker = Worker(self.settings, queues, self.signals, starting.result(), is_private=True)
+        self._resources.callback(self._worker.stop)
+        return self._worker

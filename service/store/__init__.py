@@ -1,0 +1,1 @@
+"""The tuning database. Each module holds the queries of one subject."""

@@ -1,0 +1,130 @@
+"""Workers: who is alive, what each can take, and whose turn it is on a shared device."""
+
+from __future__ import annotations
+
+import os
+import socket
+import uuid
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import sqlalchemy as sa
+
+from loomtune.service.models import Page, Worker
+from loomtune.service.store.database import Database, Now, Row, insert_new
+from loomtune.service.store.paging import newest_first
+from loomtune.service.store.schema import digest, platforms, workers
+from loomtune.service.store.signals import signal
+
+if TYPE_CHECKING:
+    from loomtune.tuner.records import DeviceInfo
+
+IS_LIVE = sa.and_(workers.c.state != "stopped", workers.c.expires_at > Now())
+_WORKERS = sa.select(workers, *platforms.c["target", "device", "compiler", "toolkit"]).join(platforms)
+_LIVE = _WORKERS.where(IS_LIVE).order_by(workers.c.started_at, workers.c.id)
+STATUS = sa.case(
+    (workers.c.state == "stopped", "stopped"),
+    (workers.c.expires_at <= Now(), "dead"),
+    (workers.c.state == "draining", "draining"),
+    (workers.c.busy_since.is_(None), "idle"),
+    else_="busy",
+).label("status")
+_KEPT_SECONDS = 24 * 3600
+
+
+def names_device(wanted: str | None, device: str) -> bool:
+    return wanted is None or wanted.lower() in device.lower()
+
+
+def fits(worker: Row, target: str, device: str | None, memory_bytes: int) -> bool:
+    return bool(worker.target == target and names_device(device, worker.device) and worker.memory_bytes >= memory_bytes)
+
+
+def live_workers(connection: sa.Connection) -> Sequence[Row]:
+    """Oldest first."""
+    return connection.execute(_LIVE).all()
+
+
+def oldest(connection: sa.Connection) -> str | None:
+    """Of the workers that take jobs."""
+    serving = sa.select(workers.c.id).where(IS_LIVE, workers.c.state == "serving", ~workers.c.is_private)
+    found: str | None = connection.scalar(serving.order_by(workers.c.started_at, workers.c.id).limit(1))
+    return found
+
+
+def takes_jobs(worker: Row) -> bool:
+    return bool(worker.state == "serving" and not worker.is_private)
+
+
+def register_platform(connection: sa.Connection, info: DeviceInfo) -> str:
+    names = {"target": info.target.kind, "device": info.model, "compiler": info.compiler, "toolkit": info.toolkit}
+    platform_id = digest(*names.values())[:16]
+    current = {"machine": info.target._asdict(), "started_at": Now()}
+    connection.execute(insert_new(connection, platforms).values(id=platform_id, **names, **current))
+    connection.execute(platforms.update().where(platforms.c.id == platform_id).values(current))
+    return platform_id
+
+
+class Membership:
+    """One worker's row."""
+
+    def __init__(self, database: Database, info: DeviceInfo, timeout: float, is_private: bool) -> None:
+        self._database = database
+        self._timeout = timeout
+        worker_id, host, kind = uuid.uuid4().hex[:12], socket.gethostname(), info.target.kind
+        self._is_mine = workers.c.id == worker_id
+        with database.write() as connection:
+            connection.execute(
+                workers.insert().values(
+                    id=worker_id,
+                    platform_id=register_platform(connection, info),
+                    host=host,
+                    pid=os.getpid(),
+                    # A card's UUID is the same from every container. Other identities hold only within a host.
+                    identity=info.identity if kind == "cuda" else f"{host}/{info.identity}",
+                    memory_bytes=info.memory_bytes,
+                    # A queue for each model keeps a search on devices whose times can be compared.
+                    queue=f"private-{worker_id}" if is_private else f"{kind}-{digest(info.model)[:12]}",
+                    is_private=is_private,
+                    state="serving",
+                    started_at=Now(),
+                    seen_at=Now(),
+                    expires_at=Now() + timeout,
+                )
+            )
+            self.row = connection.execute(_WORKERS.where(self._is_mine)).one()
+
+    def beat(self, state: str = "serving") -> None:
+        with self._database.write() as connection:
+            changes = {"state": state, "seen_at": Now(), "expires_at": Now() + self._timeout}
+            connection.execute(workers.update().where(self._is_mine).values(changes))
+
+    def join_line(self, connection: sa.Connection) -> None:
+        """The transaction must hold the lock named by the device's identity, so that places are seen in order."""
+        last = sa.select(sa.func.max(workers.c.busy_since)).where(workers.c.identity == self.row.identity)
+        now, latest = connection.execute(sa.select(Now(), last.scalar_subquery())).one()
+        connection.execute(workers.update().where(self._is_mine).values(busy_since=max(now, (latest or 0) + 1e-3)))
+
+    def has_turn(self) -> bool:
+        line = sa.select(workers.c.id).where(
+            workers.c.identity == self.row.identity, workers.c.busy_since.is_not(None), IS_LIVE
+        )
+        with self._database.read() as connection:
+            return bool(connection.scalar(line.order_by(workers.c.busy_since).limit(1)) == self.row.id)
+
+    def leave_line(self) -> None:
+        with self._database.write() as connection:
+            connection.execute(workers.update().where(self._is_mine).values(busy_since=None))
+            signal(connection, [self.row.identity])
+
+
+def forget_departed(connection: sa.Connection) -> None:
+    """A silent worker is kept much longer than one that stopped: it may be frozen, and come back to its row."""
+    is_gone = sa.or_(workers.c.state == "stopped", workers.c.seen_at < Now() - 30 * _KEPT_SECONDS)
+    connection.execute(workers.delete().where(is_gone, workers.c.seen_at < Now() - _KEPT_SECONDS))
+
+
+def list_workers(connection: sa.Connection, after: str | None, limit: int) -> Page[Worker]:
+    query = _WORKERS.add_columns(STATUS).where(sa.or_(IS_LIVE, ~workers.c.is_private))
+    rows, cursor, has_more = newest_first(connection, query, (workers.c.started_at, workers.c.id), after, limit)
+    return Page(items=[Worker.model_validate(row._asdict()) for row in rows], cursor=cursor, has_more=has_more)

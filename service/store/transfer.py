@@ -1,0 +1,89 @@
+"""Moves what has been learnt between installations, as gzipped JSON lines. Workers and tokens stay behind."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby, islice
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import sqlalchemy as sa
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.service.models import ACTIVE
+from loomtune.service.store.database import Database, insert_new
+from loomtune.service.store.schema import jobs, platforms, samples, searches, tasks, trials, workloads
+
+# The first line. A later release that changes the tables must go on reading this version.
+_HEADER = {"format": "loomtune", "version": 1}
+_TABLES = {table.name: table for table in (platforms, workloads, searches, trials, jobs, tasks, samples)}
+_BATCH = 2000
+
+
+def _finished_only(table: sa.Table) -> sa.Select[*tuple[Any, ...]]:
+    """What is under way belongs to this installation's workers, and a later export brings it."""
+    unfinished = sa.select(searches.c.id).where(searches.c.status.in_(ACTIVE))
+    their_jobs = sa.select(samples.c.job_id).where(samples.c.search_id.in_(unfinished)).correlate(None)
+    conditions = {
+        searches: searches.c.status.not_in(ACTIVE),
+        trials: trials.c.search_id.not_in(unfinished),
+        jobs: jobs.c.id.not_in(their_jobs),
+        tasks: tasks.c.job_id.not_in(their_jobs),
+        samples: samples.c.job_id.not_in(their_jobs),
+    }
+    return table.select().where(conditions.get(table, sa.true()))
+
+
+def export_database(database: Database, path: Path) -> dict[str, int]:
+    if database.is_sqlite and path.resolve() == Path(str(database.url.database)).resolve():
+        raise RefusalError(f"{path} is the database itself; name another file")
+    counts = dict.fromkeys(_TABLES, 0)
+    # Written beside its place and then moved, so that a failure leaves an earlier export whole.
+    with NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as scratch:
+        try:
+            with gzip.open(scratch, "wt", 3, encoding="utf-8") as lines, database.snapshot() as connection:
+                lines.write(json.dumps(_HEADER) + "\n")
+                for name, table in _TABLES.items():
+                    for row in connection.execute(_finished_only(table).execution_options(yield_per=_BATCH)):
+                        lines.write(json.dumps([name, row._asdict()]) + "\n")
+                        counts[name] += 1
+            scratch.flush()
+            Path(scratch.name).replace(path)
+        finally:
+            Path(scratch.name).unlink(missing_ok=True)
+    return counts
+
+
+def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    try:
+        with gzip.open(path, "rt", encoding="utf-8") as lines:
+            if json.loads(lines.readline()) != _HEADER:
+                raise ValueError("its first line is not that of a version which this release reads")
+            for line in lines:
+                name, row = json.loads(line)
+                if name not in _TABLES or row.keys() != set(_TABLES[name].c.keys()):
+                    raise ValueError(f"a row of {name} has other columns")
+                # An imported platform must not make those in use here look outdated.
+                yield name, row | {"started_at": 0} if name == platforms.name else row
+    except (OSError, EOFError, ValueError, TypeError, AttributeError, zlib.error) as error:
+        raise RefusalError(f"cannot import {path}, which must come from `loomtune database export`: {error}") from None
+
+
+def import_database(database: Database, path: Path) -> dict[str, int]:
+    """Adds the rows that are missing, all or none, and counts them."""
+    counts = Counter(dict.fromkeys(_TABLES, 0))
+    try:
+        with database.write() as connection:
+            for name, group in groupby(_rows(path), key=lambda each: each[0]):
+                table = _TABLES[name]
+                insert = insert_new(connection, table).returning(*table.primary_key)
+                while batch := [row for _, row in islice(group, _BATCH)]:
+                    counts[name] += len(connection.execute(insert, batch).all())
+    except (sa.exc.IntegrityError, sa.exc.DataError) as error:
+        raise RefusalError(f"cannot import {path}: {str(error.orig).splitlines()[0]}") from None
+    return dict(counts)

@@ -1,0 +1,170 @@
+"""Jobs and their trials as users see them, put together from the searches."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from itertools import groupby
+
+import sqlalchemy as sa
+
+from loomtune.service.errors import NotFoundError
+from loomtune.service.models import ACTIVE, Job, Page, Status, Task, Trial
+from loomtune.service.store import fleet
+from loomtune.service.store.database import Row
+from loomtune.service.store.paging import bad_cursor, newest_first
+from loomtune.service.store.records import RECORD, Asker, Translate, best_of, sizes_of
+from loomtune.service.store.schema import jobs, platforms, samples, searches, tasks, trials
+
+_SAMPLES = (
+    sa.select(
+        *RECORD,
+        *samples.c,
+        *tasks.c["function", "symbols"],
+        tasks.c.script.label("own_script"),
+        *searches.c["trial_count", "seconds", "reason", "is_refused", "worker_id", "queue", "memory_bytes"],
+    )
+    .select_from(samples.join(tasks).join(searches).outerjoin(platforms))
+    .where(samples.c.job_id.in_(sa.bindparam("ids", expanding=True)))
+    .order_by(samples.c.job_id, samples.c.position, searches.c.created_at, searches.c.id)
+)
+_JOB = jobs.select().where(jobs.c.id == sa.bindparam("id"))
+
+
+def _combined(statuses: Collection[Status]) -> Status:
+    if "running" in statuses or ("queued" in statuses and len(statuses) > 1):
+        return "running"
+    order: tuple[Status, ...] = ("queued", "cancelled", "failed", "succeeded")
+    return next(status for status in order if status in statuses)
+
+
+def _has_status(status: Status) -> sa.ColumnElement[bool]:
+    """`_combined`, for the database to filter by."""
+
+    def any_sample(*conditions: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+        return sa.exists().where(samples.c.job_id == jobs.c.id, samples.c.search_id == searches.c.id, *conditions)
+
+    if status == "cancelled":
+        return jobs.c.cancelled_at.is_not(None)
+    is_active, has_begun = any_sample(searches.c.status.in_(ACTIVE)), any_sample(searches.c.status != "queued")
+    has_failed = any_sample(searches.c.status == "failed")
+    conditions = {
+        "queued": is_active & ~has_begun,
+        "running": is_active & has_begun,
+        "failed": ~is_active & has_failed,
+        "succeeded": ~is_active & ~has_failed,
+    }
+    return jobs.c.cancelled_at.is_(None) & conditions[status]
+
+
+def _status(sample: Row) -> Status:
+    return "cancelled" if sample.is_cancelled else sample.status
+
+
+def _task(rows: Sequence[Row], translate: Translate) -> Task:
+    first = rows[0]
+    searched = [row for row in rows if not row.is_reused]
+    timed = [row for row in rows if row.latency_us is not None]
+    failed = next((row for row in rows if _status(row) == "failed"), None)
+    return Task(
+        function=first.function,
+        workload=first.workload_key,
+        status=_combined({_status(row) for row in rows}),
+        trials=sum(row.trial_count for row in searched),
+        best=best_of(timed, Asker(first.own_script, first.symbols), translate) if timed else None,
+        seconds=sum(row.seconds for row in searched),
+        is_reused=not searched,
+        reason=failed.reason if failed else None,
+        is_refused=bool(failed and failed.is_refused),
+        worker=next((row.worker_id for row in searched if row.worker_id), None),
+    )
+
+
+def _why_waiting(job: Row, rows: Sequence[Row], live: Sequence[Row]) -> list[str]:
+    for row in rows:
+        takers = [worker for worker in live if fleet.takes_jobs(worker) or worker.queue == row.queue]
+        if _status(row) not in ACTIVE or any(fleet.fits(w, job.target, job.device, row.memory_bytes) for w in takers):
+            continue
+        need = f"target {job.target}" + (f" and device {job.device!r}" if job.device else "")
+        if any(fleet.fits(worker, job.target, job.device, 0) for worker in takers):
+            need += f" with {row.memory_bytes / 2**30:.1f} GiB of memory"
+        return [f"no live worker can serve {need}; the job waits for one (loomtune worker --target {job.target})"]
+    return []
+
+
+def _views(connection: sa.Connection, job_rows: Sequence[Row], translate: Translate) -> list[Job]:
+    found = connection.execute(_SAMPLES, {"ids": [job.id for job in job_rows]}).all()
+    by_job = {job_id: list(rows) for job_id, rows in groupby(found, key=lambda row: row.job_id)}
+    live = fleet.live_workers(connection) if any(row.status in ACTIVE for row in found) else ()
+    # Translating may wait for a child process, and needs no database.
+    connection.close()
+    views = []
+    for job in job_rows:
+        rows = by_job[job.id]
+        status = _combined({_status(row) for row in rows})
+        ended = job.cancelled_at or max(job.created_at, *(row.updated_at for row in rows))
+        derived = {
+            "status": status,
+            "finished_at": None if status in ACTIVE else ended,
+            "notices": [*job.notices, *_why_waiting(job, rows, live)],
+            "tasks": [_task(list(group), translate) for _, group in groupby(rows, key=lambda row: row.position)],
+        }
+        views.append(Job.model_validate(job._asdict() | derived))
+    return views
+
+
+def _job_row(connection: sa.Connection, job_id: str) -> Row:
+    if not job_id.isalnum() or (row := connection.execute(_JOB, {"id": job_id}).first()) is None:
+        raise NotFoundError(f"there is no job {job_id!r}")
+    return row
+
+
+def job(connection: sa.Connection, job_id: str, translate: Translate) -> Job:
+    return _views(connection, [_job_row(connection, job_id)], translate)[0]
+
+
+def list_jobs(
+    connection: sa.Connection, status: Status | None, after: str | None, limit: int, translate: Translate
+) -> Page[Job]:
+    query = jobs.select().where(_has_status(status)) if status else jobs.select()
+    rows, cursor, has_more = newest_first(connection, query, (jobs.c.created_at, jobs.c.id), after, limit)
+    return Page(items=_views(connection, rows, translate), cursor=cursor, has_more=has_more)
+
+
+def samples_of(connection: sa.Connection, job_id: str) -> Sequence[Row]:
+    return connection.execute(_SAMPLES, {"ids": [_job_row(connection, job_id).id]}).all()
+
+
+def list_trials(
+    connection: sa.Connection, job_id: str, after: str | None, limit: int, translate: Translate
+) -> Page[Trial]:
+    """The cursor counts the trials read of each search, so it misses none while several searches add to them."""
+    distinct: dict[str, Row] = {}
+    for row in samples_of(connection, job_id):
+        distinct.setdefault(row.search_id, row)
+    if after is not None and not (re.fullmatch(r"\d{1,9}(-\d{1,9})*", after) and after.count("-") == len(distinct) - 1):
+        raise bad_cursor()
+    read = dict(zip(distinct, map(int, after.split("-")), strict=True)) if after else dict.fromkeys(distinct, 0)
+    items: list[Trial] = []
+    for search_id, sample in distinct.items():
+        if len(items) == limit or read[search_id] >= sample.trial_count:
+            continue
+        unread = trials.select().where(trials.c.search_id == search_id, trials.c.number >= read[search_id])
+        rows = connection.execute(unread.order_by(trials.c.number).limit(limit - len(items))).all()
+        read[search_id] += len(rows)
+        schedules: Sequence[str] = tuple(row.schedule for row in rows)
+        if sample.script != sample.own_script and any(schedules):
+            schedules = translate(tuple(schedules), sample.script, sample.own_script)
+        place = {"function": sample.function, "sizes": sizes_of(sample, sample.symbols)}
+        for row, schedule in zip(rows, schedules, strict=True):
+            items.append(Trial.model_validate(row._asdict() | place | {"schedule": schedule}))
+    has_more = any(read[search_id] < sample.trial_count for search_id, sample in distinct.items())
+    return Page(items=items, cursor="-".join(map(str, read.values())), has_more=has_more)
+
+
+def timer_words(connection: sa.Connection, job_id: str, function: str | None) -> list[int]:
+    for sample in samples_of(connection, job_id):
+        words = connection.scalar(sa.select(searches.c.timer_words).where(searches.c.id == sample.search_id))
+        if words and function in (None, sample.function):
+            return list(words)
+    raise NotFoundError("this job has no timer records: they come when a kernel that calls timer_init succeeds")
