@@ -1,0 +1,214 @@
+"""Helper functions on the vector types that gcc and clang share, written once for every number of lanes.
+
+In a helper's text `$float32` is the vector of that element type and `$exp` is another helper. `$T` is the vector that a
+generic helper works on, `$E` its element and `$M` the signed integer vector of its width. A mask is an `$int32` whose
+lanes are 0 or -1. Each x86 instruction stands beside a portable form.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from loomtune.compiler.codegen.clike import STORAGE_TYPES
+from loomtune.compiler.ir.dtypes import BITS, size_of
+
+
+class _Helper(NamedTuple):
+    result: str
+    parameters: str
+    body: str
+
+
+def _polynomial(result: str, x: str, *coefficients: float) -> str:
+    text = f"{coefficients[0]!r}f"
+    for coefficient in coefficients[1:]:
+        text = f"({text} * {x} + {coefficient!r}f)"
+    return f"$float32 {result} = {text};"
+
+
+def _math(*steps: str) -> _Helper:
+    return _Helper("$float32", "$float32 a", " ".join(steps))
+
+
+# Adding 1.5 * 2**23 rounds to an integer, which is left in the low bits.
+_NEAREST = "$float32 t = {} + 12582912.0f, n = t - 12582912.0f;"
+_MAGNITUDE = "$float32 x = ($float32)(($int32)a & 0x7fffffff), s = x * x;"
+_SIGNED = "return ($float32)(($uint32){} | (($uint32)a & 0x80000000u));"
+_EXP_SERIES = _polynomial("p", "r", 0.00138145999, 0.00836871541, 0.0416683879, 0.166665206, 0.499999934, 1.0, 1.0)
+_LOG_SERIES = _polynomial(
+    "p", "f", -0.0762478824, 0.129076876, -0.132433943, 0.141813449, -0.166089759, 0.200019958, -0.250015883,
+    0.333333254, -0.499999883,
+)  # fmt: skip
+
+# Minimax fits, within 3 units in the last place. NaN, infinities and subnormal numbers are as in the C library.
+_APPROXIMATIONS = {
+    "exp": _math(
+        "$float32 x = $below($splat(89.0f), $above($splat(-104.0f), a));",
+        _NEAREST.format("x * 1.44269504f"),
+        "return $scaled_exp(x - n * 0.693359375f + n * 2.12194440e-4f, t, a <= -104.0f);",
+    ),
+    "exp2": _math(
+        "$float32 x = $below($splat(129.0f), $above($splat(-151.0f), a));",
+        _NEAREST.format("x"),
+        "return $scaled_exp((x - n) * 0.693147181f, t, a <= -151.0f);",
+    ),
+    "log": _math(
+        "$int32 tiny = a < 0x1p-126f;",
+        "$uint32 u = ($uint32)$select(tiny, a * 0x1p23f, a) - 0x3f3504f3u;",
+        "$float32 n = __builtin_convertvector((($int32)u >> 23) + (tiny & -23), $float32);",
+        "$float32 f = ($float32)((u & 0x7fffffu) + 0x3f3504f3u) - 1.0f;",
+        _LOG_SERIES,
+        "p = (p * f * f - n * 2.12194440e-4f + f) + n * 0.693359375f;",
+        "p = $select(a < __builtin_inff(), p, a);",
+        "return ($float32)(($int32)$select(a == 0.0f, $splat(-__builtin_inff()), p) | (a < 0.0f));",
+    ),
+    "log2": _math("return $log(a) * 1.44269504f;"),
+    "log10": _math("return $log(a) * 0.434294482f;"),
+    "log1p": _math(
+        "$float32 u = a + 1.0f, r = $log(u);",
+        "return $select(u == 1.0f, a, $select((u > 0.0f) & (u < 0x1p24f), r + (a - (u - 1.0f)) / u, r));",
+    ),
+    "sigmoid": _math("return 1.0f / (1.0f + $exp(-a));"),
+    "tanh": _math(
+        _MAGNITUDE,
+        _polynomial("p", "s", -0.00572081233, 0.0206537986, -0.0537444289, 0.133315017, -0.333332843),
+        _SIGNED.format("$select(x < 0.625f, p * s * x + x, 1.0f - 2.0f / ($exp(x + x) + 1.0f))"),
+    ),
+    "erf": _math(
+        _MAGNITUDE,
+        _polynomial(
+            "p", "s", 7.88911952e-5, -8.02084128e-4, 0.00518953534, -0.0268544446, 0.112836002, -0.376126271,
+            0.128379166,
+        ),
+        "$float32 y = $below($splat(4.0f), x);",
+        _polynomial(
+            "q", "y", 2.67727978e-4, -0.00424096904, 0.031458472, -0.148651597, -0.920764912, -1.62597513,
+            -5.10294117e-4,
+        ),
+        _SIGNED.format("$select(x < 1.0f, p * x + x, 1.0f - $exp2(q))"),
+    ),
+}  # fmt: skip
+APPROXIMATED = frozenset(_APPROXIMATIONS)
+
+_BLEND = " return ($T)((m & ($M)a) | (~m & ($M)b));"
+_EACH = "for (int i = 0; i < $lanes; ++i)"
+_HELPERS = {
+    **_APPROXIMATIONS,
+    # e**r * 2**n. Two factors reach both ends of the range, and zeroing first avoids a slow underflow.
+    "scaled_exp": _Helper(
+        "$float32",
+        "$float32 r, $float32 t, $int32 vanishes",
+        f"{_EXP_SERIES} $uint32 n = ($uint32)t + 254, half = n >> 1;"
+        " return ($float32)(($int32)p & ~vanishes) * ($float32)(half << 23) * ($float32)((n - half) << 23);",
+    ),
+    "splat": _Helper("$T", "$E a", "return ($T){$copies};"),
+    "select": _Helper(
+        "$T", "$int32 mask, $T a, $T b", "$M m = __builtin_convertvector(mask, $M);" + _BLEND
+    ),
+    # The second operand if either is NaN, as x86 has it.
+    "above": _Helper("$T", "$T a, $T b", "$M m = ($M)(a > b);" + _BLEND),
+    "below": _Helper("$T", "$T a, $T b", "$M m = ($M)(a < b);" + _BLEND),
+    "load": _Helper("$T", "const $E *p", "$T a; __builtin_memcpy(&a, p, sizeof a); return a;"),
+    "store": _Helper("void", "$E *p, $T a", "__builtin_memcpy(p, &a, sizeof a);"),
+    "load_where": _Helper("$T", "const $E *p, $int32 m", f"$T a = {{0}}; {_EACH} if (m[i]) a[i] = p[i]; return a;"),
+    "store_where": _Helper("void", "$E *p, $int32 m, $T a", f"{_EACH} if (m[i]) p[i] = a[i];"),
+    "any": _Helper("int", "$int32 m", f"int found = 0; {_EACH} found |= m[i]; return found;"),
+    "sqrt": _Helper("$T", "$T a", f"{_EACH} a[i] = __builtin_sqrt(a[i]); return a;"),
+    # gcc widens a list of lanes in one instruction, but `__builtin_convertvector` in pieces.
+    "extend": _Helper("$int32", "$T a", "return ($int32){$elements};"),
+    "from_bfloat16": _Helper("$float32", "$uint16 a", "return ($float32)(($uint32)$extend_uint16(a) << 16);"),
+    "to_bfloat16": _Helper(
+        "$uint16",
+        "$float32 a",
+        "$uint32 u = ($uint32)a;"
+        " return __builtin_convertvector((u + 0x7fff + (u >> 16 & 1) | ($uint32)(a != a)) >> 16, $uint16);",
+    ),
+    "from_float16": _Helper(
+        "$float32",
+        "$uint16 a",
+        "$int32 h = $extend_uint16(a), m = h & 0x7fff;"
+        " $float32 x = ($float32)((m << 13) + 0x38000000 | ((m >= 0x7c00) & 0x7f800000));"
+        " x = $select(m < 0x400, __builtin_convertvector(m, $float32) * 0x1p-24f, x);"
+        " return ($float32)(($uint32)x | ($uint32)(h ^ m) << 16);",
+    ),
+    "to_float16": _Helper(
+        "$uint16",
+        "$float32 a",
+        "$int32 m = ($int32)a & 0x7fffffff, h = (m - 0x37fff001 + (m >> 13 & 1)) >> 13;"
+        " h = $select_int32(m < 0x38800000, ($int32)(($float32)m + 0.5f) - 0x3f000000, h);"
+        " h = $select_int32(m >= 0x47800000, 0x7c00 | ((a != a) & 0x200), h);"
+        " return __builtin_convertvector(h | (($int32)a >> 16 & 0x8000), $uint16);",
+    ),
+}  # fmt: skip
+
+_MASK16 = "__builtin_ia32_cvtd2mask512(m)"
+# By helper, element type and lanes: the feature, and the body that uses it.
+_X86 = {
+    ("above", "float32", 8): ("AVX", "return __builtin_ia32_maxps256(a, b);"),
+    ("below", "float32", 8): ("AVX", "return __builtin_ia32_minps256(a, b);"),
+    ("above", "float32", 4): ("SSE", "return __builtin_ia32_maxps(a, b);"),
+    ("below", "float32", 4): ("SSE", "return __builtin_ia32_minps(a, b);"),
+    ("select", "float32", 8): ("AVX", "return __builtin_ia32_blendvps256(b, a, ($T)mask);"),
+    ("sqrt", "float32", 8): ("AVX", "return __builtin_ia32_sqrtps256(a);"),
+    ("any", "int32", 8): ("AVX", "return __builtin_ia32_movmskps256(($float32)m);"),
+    ("any", "int32", 4): ("SSE", "return __builtin_ia32_movmskps(($float32)m);"),
+    ("any", "int32", 16): ("AVX512DQ", f"return {_MASK16};"),
+    ("load_where", "float32", 4): ("AVX", "return __builtin_ia32_maskloadps((const $T *)p, m);"),
+    ("load_where", "float32", 8): ("AVX", "return __builtin_ia32_maskloadps256((const $T *)p, m);"),
+    ("load_where", "float32", 16): ("AVX512DQ", f"return __builtin_ia32_loadups512_mask(p, ($T){{0}}, {_MASK16});"),
+    ("store_where", "float32", 8): ("AVX", "__builtin_ia32_maskstoreps256(($T *)p, m, a);"),
+    ("store_where", "float32", 16): ("AVX512DQ", f"__builtin_ia32_storeups512_mask(p, a, {_MASK16});"),
+    ("from_float16", "float32", 8): ("F16C", "return __builtin_ia32_vcvtph2ps256(($int16)a);"),
+    ("to_float16", "float32", 8): ("F16C", "return ($uint16)__builtin_ia32_vcvtps2ph256(a, 0);"),
+    ("from_float16", "float32", 16): (
+        "AVX512F", "return __builtin_ia32_vcvtph2ps512_mask(($int16)a, ($T){0}, 0xffff, 4);",
+    ),
+    ("to_float16", "float32", 16): (
+        "AVX512F", "return ($uint16)__builtin_ia32_vcvtps2ph512_mask(a, 0, ($int16){0}, 0xffff);",
+    ),
+}  # fmt: skip
+
+
+class VectorLibrary:
+    """Adds each type and helper to `definitions` when it is first named, after those it needs."""
+
+    def __init__(self, definitions: dict[str, str], lanes: int) -> None:
+        self._definitions = definitions
+        self.lanes = lanes
+
+    def type(self, dtype: str) -> str:
+        name = f"{dtype}x{self.lanes}"
+        size = self.lanes * size_of(dtype)
+        self._definitions[name] = f"typedef {STORAGE_TYPES[dtype]} {name} __attribute__((vector_size({size})));"
+        return name
+
+    def call(self, helper: str, dtype: str, *args: str) -> str:
+        return f"{self._define(helper, dtype)}({', '.join(args)})"
+
+    def _define(self, helper: str, dtype: str) -> str:
+        name = f"lt_{helper}_{dtype}x{self.lanes}"
+        if name not in self._definitions:
+            result, parameters, body = _HELPERS[helper]
+            if special := _X86.get((helper, dtype, self.lanes)):
+                body = f"\n#ifdef __{special[0]}__\n{special[1]}\n#else\n{body}\n#endif\n"
+            text = f"static inline __attribute__((always_inline)) {result} {name}({parameters}) {{ {body} }}"
+            self._definitions[name] = re.sub(r"\$(\w+)", lambda match: self._expand(match[1], dtype), text)
+        return name
+
+    def _expand(self, word: str, dtype: str) -> str:
+        match word:
+            case "T":
+                return self.type(dtype)
+            case "E":
+                return STORAGE_TYPES[dtype]
+            case "M":
+                return self.type(f"int{BITS[dtype]}")
+            case "lanes":
+                return str(self.lanes)
+            case "copies" | "elements":
+                return ", ".join("a" if word == "copies" else f"a[{lane}]" for lane in range(self.lanes))
+        if word in BITS:
+            return self.type(word)
+        helper, _, other = word.rpartition("_")
+        return self._define(helper, other) if other in BITS else self._define(word, dtype)
