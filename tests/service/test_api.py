@@ -1,0 +1,127 @@
+import json
+import re
+
+import hypothesis
+import pytest
+import schemathesis
+from fastapi.testclient import TestClient
+from installation import row_sum
+
+from loomtune.service.api.app import create_app
+from loomtune.service.store import tokens
+
+
+@pytest.fixture
+def http(service):
+    with TestClient(create_app(service), base_url="http://localhost") as client:
+        yield client
+
+
+def problem(response, status):
+    assert (response.status_code, response.headers["content-type"]) == (status, "application/problem+json")
+    assert response.json()["status"] == status
+    return response.json()
+
+
+def test_a_job_from_post_to_best(http, start_worker):
+    start_worker()
+    pasted = "\ufeff" + row_sum("n").replace("\n", "\r\n")
+    posted = http.post("/v1/jobs?trials=3&shape=n=16&shape=n=32", content=pasted)
+    assert (posted.status_code, posted.json()["target"]) == (202, "cpu")
+    path = posted.headers["location"]
+    events = re.findall(r"event: job\ndata: (.*)\n\n", http.get(f"{path}/events").text)
+    job = http.get(f"{path}?wait=60").json()
+    assert json.loads(events[-1]) == job
+    [task] = job["tasks"]
+    assert (job["status"], task["trials"], len(http.get(f"{path}/trials").json()["items"])) == ("succeeded", 6, 6)
+    by_body = http.post("/v1/best", json={"module": row_sum("n"), "target": "cpu", "seconds": 5}).json()
+    assert by_body == http.get(f"/v1/workloads/{task['workload']}/best?target=cpu").json() == task["best"]
+    problem(http.get(f"/v1/workloads/{task['workload']}/best?target=cuda"), 404)
+    problem(http.get(f"{path}/timeline"), 404)
+    assert http.post(f"{path}/cancel").json() == job
+
+    applied = http.post("/v1/schedules/apply?emit=c", json={"module": row_sum("n"), "schedule": by_body["schedule"]})
+    assert "T.where" in applied.json()["script"]
+    assert "loomtune_call" in applied.json()["source"]
+    metrics = http.get("/metrics").text
+    assert "loomtune_trials_total 6.0" in metrics
+    assert 'loomtune_request_seconds_count{method="GET",route="/v1/jobs/{job_id}",status="200"} 1.0' in metrics
+    assert 'loomtune_workers{device="Stand-in 1",' in metrics
+
+
+def test_refusals_are_problem_documents(http, service):
+    refusal = problem(http.post("/v1/jobs", content=row_sum().replace("[vi, vk]\n", "[vi, nowhere]\n")), 422)
+    assert (refusal["line"], "nowhere" in refusal["detail"], refusal["column"] > 20) == (10, True, True)
+    assert "secnds" in problem(http.post("/v1/jobs?secnds=1", content=row_sum()), 422)["detail"]
+    assert "not valid JSON" in problem(http.post("/v1/jobs", content='{"module": '), 422)["detail"]
+    assert "UTF-8" in problem(http.post("/v1/jobs", content=row_sum().encode("utf-16")), 422)["detail"]
+    assert "cpu" in problem(http.post("/v1/jobs?target=tpu", content=row_sum()), 422)["detail"]
+    problem(http.post("/v1/jobs?seconds=1e9", content=row_sum()), 413)
+    for path in ("/v1/jobs/none", "/v1/jobs/a%00/events", "/v1/workloads/a%00/best", "/nowhere"):
+        problem(http.get(path), 404)
+    problem(http.get("/v1/jobs?after=x"), 422)
+    service.settings.max_body_bytes = 100
+    for body in (row_sum(), iter([b"#" * 60] * 2)):
+        assert "LOOMTUNE_MAX_BODY_BYTES" in problem(http.post("/v1/jobs", content=body), 413)["detail"]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "127.0.0.1:8000", "origin": "http://127.0.0.1:8000"}, 200),
+        ({"host": "[::1]:8000"}, 200),
+        ({"host": "proxy.test"}, 200),
+        ({"host": "other.test"}, 403),
+        ({"host": "localhost.other.test", "origin": "http://localhost.other.test"}, 403),
+        ({"origin": "http://other.test"}, 403),
+        ({"origin": "http://localhost:3000"}, 403),
+        ({"origin": "null"}, 403),
+        ({"sec-fetch-site": "cross-site"}, 403),
+    ],
+)
+def test_other_sites_are_turned_away(http, service, headers, status):
+    service.settings.allowed_hosts = ["proxy.test"]
+    assert http.get("/v1/jobs", headers=headers).status_code == status
+
+
+def test_every_route_needs_a_token_of_its_scope(http, service):
+    service.settings.require_tokens = True
+    secrets = {
+        name: tokens.create(service.database, tokens.Grant(name=name, scopes=[name])) for name in ("read", "submit")
+    }
+    bearing = {name: {"authorization": f"Bearer {secret}"} for name, secret in secrets.items()}
+    paths = http.get("/openapi.json").json()["paths"]
+    guarded = [(method, path) for path in paths for method in paths[path] if path not in ("/", "/healthz")]
+    assert len(guarded) >= 13
+    for method, pattern in guarded:
+        path = re.sub(r"{\w+}", "0", pattern)
+        changes = method == "post" and path.startswith("/v1/jobs")
+        right, wrong = ("submit", "read") if changes else ("read", "submit")
+        for headers in ({}, {"authorization": "Bearer guess"}):
+            problem(http.request(method, path, headers=headers), 401)
+        problem(http.request(method, path, headers=bearing[wrong]), 403)
+        assert http.request(method, path, headers=bearing[right]).status_code in (200, 404, 422)
+    assert http.get("/healthz", headers={"host": "gpu.test"}).json() == {"status": "ok"}
+
+    with service.database.read() as connection:
+        assert secrets["read"][5:] not in str(connection.exec_driver_sql("SELECT * FROM tokens").all())
+    tokens.revoke(service.database, "read")
+    problem(http.get("/v1/jobs", headers=bearing["read"]), 401)
+
+
+def test_schemathesis_finds_no_server_error(service):
+    schema = schemathesis.openapi.from_asgi("/openapi.json", create_app(service))
+    operations = [result.ok() for result in schema.get_all_operations()]
+
+    @hypothesis.given(schema.as_strategy())
+    @hypothesis.settings(
+        max_examples=8 * len(operations),
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    def check(case):
+        assert case.call(base_url="http://localhost").status_code < 500
+
+    check()
