@@ -23,8 +23,6 @@ Access = tuple[Load, Expr]
 class Digit(NamedTuple):
     stride: int
     extent: Expr
-    # One for each access.
-    values: Sequence[Expr]
 
 
 class Dimension(NamedTuple):
@@ -85,8 +83,8 @@ def _digits(values: Sequence[Expr], guards: Sequence[Expr]) -> list[Digit]:
         coarse, fine = zip(*(split_multiples(value, stride) for value in values), strict=True)
         if min(part.low for part in (*coarse, *fine)) >= 0 and (top := _highest(fine, guards)) < stride - 1:
             above = [digit._replace(stride=digit.stride * stride) for digit in _digits(coarse, guards)]
-            return [*above, Digit(1, Const(top + 1), fine)]
-    return [Digit(1, Const(max(_highest(values, guards), 0) + 1), values)]
+            return [*above, Digit(1, Const(top + 1))]
+    return [Digit(1, Const(max(_highest(values, guards), 0) + 1))]
 
 
 def dimensions(accesses: Sequence[Access], outer: Collection[Var]) -> list[Dimension | None]:

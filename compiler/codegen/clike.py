@@ -140,7 +140,7 @@ class CLikePrinter:
     def stmt(self, root: Stmt) -> None:
         for stmt in statements(root):
             if isinstance(stmt, Store):
-                self.line(f"{self.element(stmt.target)} = {self.stored(stmt.value, stmt.target.dtype)};")
+                self.store(stmt.target, self.stored(stmt.value, stmt.target.dtype))
             elif isinstance(stmt, Let):
                 self.line(f"const {value_type(stmt.var)} {self.name(stmt.var)} = {self.expr(stmt.value)};")
             elif isinstance(stmt, Allocate):
@@ -173,6 +173,12 @@ class CLikePrinter:
     def element(self, load: Load) -> str:
         return f"{self.name(load.buffer)}[{self.expr(load.args[0])}]"
 
+    def load(self, load: Load) -> str:
+        return self.widen(self.element(load), load.dtype) if load.dtype in HALVES else self.element(load)
+
+    def store(self, target: Load, value: str) -> None:
+        self.line(f"{self.element(target)} = {value};")
+
     def widen(self, bits: str, dtype: str) -> str:
         return f"{self.helper(f'from_{dtype}', 'float', 'unsigned short a', self.widen_half[dtype])}({bits})"
 
@@ -199,8 +205,7 @@ class CLikePrinter:
         if isinstance(expr, Affine):
             return self._sum(expr)
         if isinstance(expr, Load):
-            text = self.element(expr)
-            return self.widen(text, expr.dtype) if expr.dtype in HALVES else text
+            return self.load(expr)
         assert isinstance(expr, Call)
         return self.intrinsic(expr) or self._call(expr)
 

@@ -72,11 +72,51 @@ register("cluster_arrive cluster_wait", 0, VOID, Effect.WRITES)
 register("shuffle_xor", 2, LIKE_FIRST, Effect.OBSERVES)
 # (address, value): relaxed, and gives the old value.
 register("atomic_add", 2, LIKE_LAST, Effect.WRITES)
-# (shared address, rank, value): stores at that address in another block of the cluster.
-register("peer_store", 3, VOID, Effect.WRITES)
 # (to, from, count): `count` consecutive elements, converted if one side is a half type and the other float32. An
 # address in shared or global memory is aligned to the size of all of them, which move in one access.
 register("copy", 3, VOID, Effect.WRITES)
+
+# (count): a barrier among the block's first `count` threads.
+register("barrier_among", 1, VOID, Effect.WRITES)
+# (count, is_more): the warpgroup gives up or claims registers, to have `count` in each thread.
+register("set_registers", 2, VOID, Effect.WRITES)
+
+# An mbarrier is a shared uint64. Its phase ends when all arrivals and all expected bytes have come.
+# (mbarrier, arrivals); (mbarrier, bytes), which also arrives; (mbarrier, rank), which arrives in that block of the
+# cluster; (mbarrier, parity), which waits until the phase of that parity has ended.
+register("mbarrier_init mbarrier_expect mbarrier_arrive_peer mbarrier_wait", 2, VOID, Effect.WRITES)
+# (mbarrier). The second arrives once this thread's earlier `copy_async` have landed.
+register("mbarrier_arrive copy_async_arrive", 1, VOID, Effect.WRITES)
+# Makes this thread's `mbarrier_init` visible to the cluster after the next `cluster_arrive` and `cluster_wait`.
+register("fence_mbarriers", 0, VOID, Effect.WRITES)
+# (shared address, rank, value, mbarrier): stores 4 or 8 bytes in that block and counts them on its mbarrier.
+register("peer_send", 4, VOID, Effect.WRITES)
+# (shared address, global address, count, condition): 4, 8 or 16 aligned bytes. Without the condition it writes zeros
+# and reads nothing. `copy_async_wait` waits for this thread's.
+register("copy_async", 4, VOID, Effect.WRITES)
+register("copy_async_wait", 0, VOID, Effect.WRITES)
+# Orders ordinary accesses to shared memory before later ones by the copy engine or `wgmma`.
+register("fence_async", 0, VOID, Effect.WRITES)
+# (shared address, tensor map's position, mbarrier, ranks, coordinates innermost first...): copies a box, with zeros
+# beyond the edges. A nonzero mask of `ranks` delivers it, and counts its bytes, in each of those blocks.
+register("tma_load", None, VOID, Effect.WRITES)
+# (shared address, tensor map's position, coordinates...): clipped at the edges. `tma_store_wait` waits until this
+# thread's stores have read their sources.
+register("tma_store", None, VOID, Effect.WRITES)
+register("tma_store_wait", 0, VOID, Effect.WRITES)
+# (accumulators, n, accumulate, a..., b...): a warpgroup's 64 x n product over 32 bytes of depth. Each operand is
+# (address, swizzle bytes, leading byte offset, stride byte offset, is transposed), as in a matrix descriptor, with the
+# address before swizzling. `a` may instead be in local memory, as the instruction's four registers.
+register("wgmma", 13, VOID, Effect.WRITES)
+register("wgmma_fence wgmma_commit", 0, VOID, Effect.WRITES)
+# (groups): waits until at most that many committed groups are pending.
+register("wgmma_wait", 1, VOID, Effect.WRITES)
+# (local address, count): keeps the compiler from moving uses of those elements across this point.
+register("pin_registers", 2, VOID, Effect.WRITES)
+# (local address, this lane's shared row, matrices, is transposed): ldmatrix, one register for each 8 x 8 matrix.
+register("load_matrices", 4, VOID, Effect.WRITES)
+# (accumulators, a, b), all local: a warp's 16 x 8 product over 32 bytes of depth, as in mma.sync.
+register("mma", 3, VOID, Effect.WRITES)
 
 # What hand-written kernels add. Every pointer is `address_of(load)`; counts, numbers and options are indices.
 register("grid_barrier", 0, VOID, Effect.WRITES)

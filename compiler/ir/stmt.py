@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from loomtune.compiler.ir.build import call
 from loomtune.compiler.ir.expr import TRUE, Buffer, Const, Expr, Load, Var
 
 Annotations = Mapping[str, Any]
@@ -156,6 +157,11 @@ def when(condition: Expr, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
     if isinstance(condition, Const):
         return then if condition.value else otherwise
     return If(condition, then, otherwise)
+
+
+def perform(op: str, *args: Expr | int) -> Stmt:
+    """An intrinsic, called for its effect."""
+    return Evaluate(call(op, *(Const(arg) if isinstance(arg, int) else arg for arg in args)))
 
 
 def nest(variables: Iterable[Var], body: Stmt, kind: str = SERIAL) -> Stmt:

@@ -1,0 +1,153 @@
+"""CUDA C++ for NVRTC. The source includes no header, since `cuda_fp16.h` alone would double the compile time."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+from loomtune.compiler.codegen.clike import STORAGE_TYPES, CLikePrinter, value_type
+from loomtune.compiler.codegen.cuda_arithmetic import arithmetic
+from loomtune.compiler.codegen.cuda_handwritten import HANDWRITTEN
+from loomtune.compiler.codegen.cuda_instructions import INSTRUCTIONS, pointee
+from loomtune.compiler.ir import Allocate, Buffer, Call, Expr, For, Load, Store
+from loomtune.compiler.ir.dtypes import size_of
+from loomtune.compiler.ir.kernel import Kernel, Program
+from loomtune.compiler.ir.stmt import UNROLLED
+from loomtune.compiler.ir.traverse import expressions, nodes, walk
+from loomtune.compiler.target import Target
+
+# Which arguments of lowering's own intrinsics are addresses that they only read.
+_READ_ADDRESSES = {"copy": (1,), "copy_async": (1,)}
+_MOVES_WORDS = ("copy", "wgmma", "mma", "load_matrices")
+
+
+def emit_cuda(program: Program, target: Target) -> str:
+    printer = CudaPrinter(program, target)
+    for kernel in program.kernels:
+        printer.kernel_function(kernel)
+    return printer.source()
+
+
+class CudaPrinter(CLikePrinter):
+    helper_qualifier = "static __device__ __forceinline__"
+    widen_half: ClassVar = {
+        "float16": 'float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(a)); return r;',
+        "bfloat16": "return __uint_as_float((unsigned)a << 16);",
+    }
+    narrow_half: ClassVar = {
+        "float16": 'unsigned short r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(a)); return r;',
+        "bfloat16": "unsigned b = __float_as_uint(a); return a != a ? 0x7fff : (b + 0x7fff + (b >> 16 & 1)) >> 16;",
+    }
+    kernel: Kernel
+
+    def __init__(self, program: Program, target: Target) -> None:
+        super().__init__(program)
+        self.target = target
+        # Local arrays of small elements that are declared as 32-bit words, so that they stay packed in registers.
+        self.packed: set[Buffer] = set()
+
+    def kernel_function(self, kernel: Kernel) -> None:
+        self.kernel, program = kernel, self.program
+        written = {stmt.target.buffer for stmt in walk(kernel.body) if isinstance(stmt, Store)} | {program.fault}
+        is_communicating = False
+        for call in nodes(*(expr for expr in expressions(kernel.body) if not expr.is_pure)):
+            if isinstance(call, Call) and call.op != "address_of":
+                is_communicating |= call.op in ("fence", *HANDWRITTEN)
+                for position, arg in enumerate(call.args):
+                    if isinstance(arg, Call) and arg.op == "address_of":
+                        buffer = pointee(arg).buffer
+                        if position not in _READ_ADDRESSES.get(call.op, ()):
+                            written.add(buffer)
+                        if call.op in _MOVES_WORDS and buffer.scope == "local" and size_of(buffer.dtype) < 4:
+                            self.packed.add(buffer)
+        parameters = [
+            # Without a promise of no aliasing, nothing that other blocks write is cached across a wait.
+            f"{'' if buffer in written else 'const '}{STORAGE_TYPES[buffer.dtype]} *"
+            f"{'' if is_communicating and buffer in written else '__restrict__ '}{self.name(buffer)}"
+            for buffer in (*program.params, *program.workspace)
+        ]
+        parameters += [f"long long {self.name(symbol)}" for symbol in program.symbols]
+        if kernel.tensor_maps:
+            self.helpers["map"] = "struct __align__(64) lt_map { unsigned long long words[16]; };"
+            parameters += [f"const __grid_constant__ lt_map map{n}" for n in range(len(kernel.tensor_maps))]
+        bounds = f"{kernel.threads}, {kernel.resident_blocks}" if kernel.resident_blocks else kernel.threads
+        with self.braces(
+            f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}({", ".join(parameters)})'
+        ):
+            self._prologue(kernel)
+            self.stmt(kernel.body)
+
+    def _prologue(self, kernel: Kernel) -> None:
+        if kernel.shared_bytes:
+            self.line("extern __shared__ __align__(1024) unsigned char shared[];")
+        for var, register in ((kernel.block, "blockIdx.x"), (kernel.thread, "threadIdx.x")):
+            self.line(f"const {value_type(var)} {self.name(var)} = {register};")
+            if var.high < 2**31 - 1:
+                self.line(f"__builtin_assume({register} <= {var.high}u);")
+        for n in range(len(kernel.tensor_maps)):
+            self.line(f'if (threadIdx.x == 0) asm volatile("prefetch.tensormap [%0];" :: "l"(&map{n}));')
+        if kernel.overlaps_previous:
+            self.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
+            # Never taken, but compilers may lift read-only loads above the wait and cannot lift them above an exit.
+            self.line("if (blockIdx.z) return;")
+            self.line('asm volatile("griddepcontrol.launch_dependents;");')
+
+    def allocate(self, stmt: Allocate) -> None:
+        buffer = stmt.buffer
+        kind = STORAGE_TYPES[buffer.dtype]
+        if buffer.scope == "shared":
+            self.line(f"{kind} *const {self.name(buffer)} = ({kind} *)(shared + {stmt.annotations['offset']});")
+        elif buffer in self.packed:
+            self.line(f"unsigned {self.name(buffer)}[{math.ceil(buffer.nbytes.high / 4)}] = {{}};")
+        else:
+            super().allocate(stmt)
+
+    def loop_pragma(self, loop: For) -> str | None:
+        if loop.kind == UNROLLED:
+            return "#pragma unroll"
+        # The schedule has unrolled what it wanted to; doing it again only costs compile time and registers.
+        is_outer = any(isinstance(stmt, For) for stmt in walk(loop.body))
+        return "#pragma unroll 1" if is_outer else None
+
+    def word(self, element: Load, ahead: int = 0) -> str:
+        """The register that holds a local element, or one of those after it."""
+        per_word = 4 // size_of(element.dtype) if element.buffer in self.packed else 1
+        return f"{self.name(element.buffer)}[{self.expr(element.args[0] // per_word + ahead)}]"
+
+    def _part(self, element: Load) -> str:
+        return self.expr(element.args[0] % (4 // size_of(element.dtype)))
+
+    def element(self, load: Load) -> str:
+        if load.buffer not in self.packed:
+            return super().element(load)
+        return f"({STORAGE_TYPES[load.dtype]})({self.word(load)} >> {self._part(load)} * {8 * size_of(load.dtype)})"
+
+    def load(self, load: Load) -> str:
+        if load.buffer in self.packed and load.dtype == "float16":
+            halves = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, %1; cvt.f32.f16 %0, {}; }}"
+            high, low = (f'asm("{halves.format(side)}" : "=f"(r) : "r"(a));' for side in "hl")
+            unpack = self.helper(
+                "unpack_float16", "float", "unsigned a, int b", f"float r; if (b) {high} else {low} return r;"
+            )
+            return f"{unpack}({self.word(load)}, {self._part(load)})"
+        if load.buffer in self.packed and load.dtype == "bfloat16":
+            return f"__uint_as_float({self._part(load)} ? {self.word(load)} & 0xffff0000u : {self.word(load)} << 16)"
+        return super().load(load)
+
+    def store(self, target: Load, value: str) -> None:
+        if target.buffer not in self.packed:
+            return super().store(target, value)
+        bits = 8 * size_of(target.dtype)
+        body = f"return (a & ~({2**bits - 1}u << at * {bits})) | (b & {2**bits - 1}u) << at * {bits};"
+        insert = self.helper(f"insert{bits}", "unsigned", "unsigned a, unsigned b, int at", body)
+        return self.line(f"{self.word(target)} = {insert}({self.word(target)}, {value}, {self._part(target)});")
+
+    def stored(self, value: Expr, dtype: str) -> str:
+        if dtype == "bfloat16" and self.target.capability >= 80:
+            body = 'unsigned short r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(a)); return r;'
+            self.helper("to_bfloat16", "unsigned short", "float a", body)
+        return super().stored(value, dtype)
+
+    def intrinsic(self, call: Call) -> str | None:
+        spell = INSTRUCTIONS.get(call.op) or HANDWRITTEN.get(call.op)
+        return spell(self, call) if spell else arithmetic(self, call)

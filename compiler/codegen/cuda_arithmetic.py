@@ -1,0 +1,104 @@
+"""Cheaper spellings of arithmetic on a GPU. The approximate ones stay within a few units in the last place."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from loomtune.compiler.codegen.clike import value_type
+from loomtune.compiler.ir import Call, Const, Expr
+from loomtune.compiler.ir.build import call as make
+from loomtune.compiler.ir.dtypes import BITS, FLOATS, HALVES, is_integer
+
+if TYPE_CHECKING:
+    from loomtune.compiler.codegen.cuda import CudaPrinter
+
+_LOG2_E = math.log2(math.e)
+_MANTISSA_BITS = 23
+
+
+def _instruction(printer: CudaPrinter, opcode: str, *args: Expr) -> str:
+    names = "ab"[: len(args)]
+    places = ", ".join(f"%{n}" for n in range(len(args) + 1))
+    operands = ", ".join(f'"f"({name})' for name in names)
+    body = f'float r; asm("{opcode}.f32 {places};" : "=f"(r) : {operands}); return r;'
+    helper = printer.helper(opcode.replace(".", "_"), "float", ", ".join(f"float {name}" for name in names), body)
+    return f"{helper}({', '.join(map(printer.expr, args))})"
+
+
+def _is(expr: Expr, op: str) -> bool:
+    return isinstance(expr, Call) and expr.op == op
+
+
+def _wide(expr: Expr) -> Expr:
+    return make("cast", expr, dtype="float32")
+
+
+def arithmetic(printer: CudaPrinter, call: Call) -> str | None:
+    if call.dtype not in FLOATS or value_type(call) != "float":
+        return None
+    op, first, last = call.op, call.args[0], call.args[-1]
+    if op in ("min", "max") and printer.target.capability >= 80:
+        return _instruction(printer, f"{op}.NaN", first, last)
+    if op == "exp2_flush":
+        return _instruction(printer, "ex2.approx.ftz", first)
+    if small := _small_integer(printer, call):
+        return small
+    if not printer.program.may_approximate:
+        return None
+    if op == "exp":
+        return _instruction(printer, "ex2.approx", _wide(first) * _LOG2_E)
+    if op == "div" and isinstance(last, Const) and 2**-100 < abs(last.value) < 2**100:
+        return (
+            printer.expr(_wide(first) * (1 / last.value))
+            if math.frexp(last.value)[0] == 0.5
+            else _instruction(printer, "div.full", first, last)
+        )
+    if op == "div":
+        return _instruction(printer, "div.full", first, last)
+    if op == "sigmoid":
+        return _sigmoid(printer, first, 1)
+    if op == "add" and Const(1, call.dtype) in call.args:
+        # 1 + tanh(x) is 2 * sigmoid(2 * x), which is cheaper and does not cancel.
+        for side in filter(lambda side: _is(side, "tanh"), call.args):
+            return f"(2 * {_sigmoid(printer, side.args[0], 2)})"
+    return None
+
+
+def _sigmoid(printer: CudaPrinter, value: Expr, scale: float) -> str:
+    return _instruction(printer, "rcp.approx.ftz", make("exp2_flush", _wide(value) * (-scale * _LOG2_E)) + 1)
+
+
+def _small_integer(printer: CudaPrinter, call: Call) -> str | None:
+    """A small natural number becomes a float by entering a mantissa, at eight times the rate of a conversion."""
+    bias = 0.0
+    if call.op == "sub" and isinstance(amount := call.args[1], Const) and isinstance(call.args[0], Call):
+        call, bias = call.args[0], amount.value
+    value = call.args[0]
+    exact = 2 ** (8 if call.dtype in HALVES else 16)
+    if (
+        call.op != "cast"
+        or not is_integer(value.dtype)
+        or not value.has_load
+        or not (abs(bias) < exact and bias == int(bias))
+    ):
+        return None
+    if value.low < -exact // 2 or value.high >= exact:
+        return None
+    if _is(value, "bitwise_and") and _is(shifted := value.args[0], "shift_right") and isinstance(value.args[1], Const):
+        word, shift = shifted.args
+        if (
+            shift.low >= 0
+            and shift.high + value.high.bit_length() <= BITS.get(word.dtype, 64) <= 32
+            and value.high < 256
+        ):
+            # The field can stay where it is in its half of the word, if the exponent is chosen to match.
+            body = (
+                "if (at >= 16) { a >>= 16; at -= 16; } unsigned r, one = (150 - at) << 23; "
+                'asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(r) : "r"(a), "r"(mask << at), "r"(one)); '
+                "return __uint_as_float(r) - (__uint_as_float(one) + bias);"
+            )
+            field = printer.helper("field_to_float", "float", "unsigned a, int at, unsigned mask, float bias", body)
+            return f"{field}({printer.expr(word)}, {printer.expr(shift)}, {value.args[1].low}, {bias}f)"
+    start = 3 << (_MANTISSA_BITS - 1)
+    return f"(__int_as_float(0x4b400000 + (int){printer.expr(value)}) - {start + bias}f)"

@@ -1,0 +1,64 @@
+"""From a scheduled function to kernels. Whatever the schedule asks for is proved again here before it is used."""
+
+from __future__ import annotations
+
+from loomtune.compiler.ir import TRUE, Allocate, Block, Buffer, Call, Function, Let, Seq, Stmt
+from loomtune.compiler.ir.dtypes import BOOL, FLOATS
+from loomtune.compiler.ir.kernel import Kernel, Program
+from loomtune.compiler.lower.blocks import dissolve_blocks
+from loomtune.compiler.lower.context import Context
+from loomtune.compiler.lower.kernels import cpu_kernel, gpu_kernel, handwritten_kernel
+from loomtune.compiler.lower.sites import collect_sites
+from loomtune.compiler.lower.spread import spread_parallel_loop
+from loomtune.compiler.target import Target
+
+_STEPS = ("floor", "ceil", "trunc", "round", "floordiv", "floormod", "truncmod", "fmod", "reinterpret")
+
+
+def lower(function: Function, target: Target) -> Program:
+    context = Context(function, target)
+    kernels: list[Kernel]
+    if function.is_handwritten:
+        kernels = [handwritten_kernel(context)]
+    else:
+        # From here on a block has no axes and no blocks inside: it is a guarded leaf under plain loops.
+        launches = [dissolve_blocks(part, context) for part in _launches(function.body, target)]
+        if target.is_gpu:
+            launches = [spread_parallel_loop(body, context) for body in launches]
+        sites = [collect_sites(body, context) for body in launches]
+        context.note_sharing(sites)
+        build = gpu_kernel if target.is_gpu else cpu_kernel
+        kernels = [build(body, used, context, f"kernel{n}") for n, (body, used) in enumerate(zip(launches, sites))]  # noqa: B905
+    fault = None
+    if any(call.op == "checked_index" for call in context.calls):
+        fault = context.add_workspace(Buffer("fault", (1,), "int32"), zeroed=True)
+    return Program(
+        function.name,
+        function.params,
+        tuple(context.workspace),
+        function.symbols,
+        tuple(kernels),
+        tuple(context.zeroed),
+        fault,
+        may_approximate=not function.is_handwritten and not _magnifies_rounding(context.calls),
+    )
+
+
+def _launches(body: Stmt, target: Target) -> list[Stmt]:
+    """Each top-level nest is a kernel of its own, unless they share a name that only one kernel could see."""
+    if isinstance(body, Block) and not body.axes and body.init is None and body.guard is TRUE:
+        return _launches(body.body, target)
+    if not isinstance(body, Seq) or not target.is_gpu or any(isinstance(part, Let | Allocate) for part in body.stmts):
+        return [body]
+    return [launch for part in body.stmts for launch in _launches(part, target)]
+
+
+def _magnifies_rounding(calls: list[Call]) -> bool:
+    """Whether a step function could turn an error in the last place into a different answer."""
+    on_floats = [call for call in calls if call.args and call.args[0].dtype in FLOATS]
+    return any(
+        call.op in (*_STEPS, "eq", "ne") or (call.op == "cast" and call.dtype not in FLOATS) for call in on_floats
+    ) or (
+        any(call.dtype == BOOL and call.op in ("lt", "le") for call in on_floats)
+        and any(call.op == "div" for call in on_floats)
+    )

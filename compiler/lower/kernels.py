@@ -1,0 +1,138 @@
+"""The order of the passes that make one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import NOTHING, Allocate, Block, For, Stmt, Store, Var
+from loomtune.compiler.ir.build import lt
+from loomtune.compiler.ir.kernel import Kernel
+from loomtune.compiler.ir.stmt import BOUND, PARALLEL, SERIAL, VECTORIZED, perform, seq, when
+from loomtune.compiler.ir.traverse import Rewriter, map_children, walk
+from loomtune.compiler.lower.allreduce import AllReducer
+from loomtune.compiler.lower.barriers import BARRIER, insert_barriers
+from loomtune.compiler.lower.context import Context
+from loomtune.compiler.lower.last_block import check_blocks, find_tail
+from loomtune.compiler.lower.launch import Launch
+from loomtune.compiler.lower.layout import row_major
+from loomtune.compiler.lower.sites import Sites
+from loomtune.compiler.lower.storage import GpuPlacement, Home, Homes, conflict, place_on_cpu
+from loomtune.compiler.lower.threads import ThreadProgram, allocations
+from loomtune.compiler.lower.tidy import finish_leaves, unroll_registers
+from loomtune.compiler.lower.vectorize import vectorize
+
+_SHARED_ALIGNMENT = 16
+
+
+def gpu_kernel(body: Stmt, sites: Sites, context: Context, name: str) -> Kernel:
+    target = context.target
+    launch = Launch(body, target)
+    hints = {key: value for stmt in walk(body) if isinstance(stmt, For) for key, value in stmt.annotations.items()}
+    placement = GpuPlacement(launch, context, {})
+    homes = placement.place(sites)
+    tail = find_tail(body, launch, context)
+    check_blocks(sites, homes, placement, launch, tail)
+    homes.add_flat(context.private)
+    allreducer = AllReducer(launch, target.warp, lambda buffer: homes[buffer].storage)
+    # From here on the body is one thread's, over flat buffers.
+    body = ThreadProgram(launch, sites, homes, allreducer, tail, {}).build(body)
+    body = insert_barriers(body, launch)
+    body = vectorize(body, target.vector_bytes if target.kind == "cuda" else 1)
+    body = seq([*allreducer.allocations, _start(launch, allreducer.setup, allreducer.waits_for_setup), body])
+    body, shared_bytes = _arrange_shared(unroll_registers(finish_leaves(body)), context)
+    resident = hints.get("resident_blocks")
+    return Kernel(
+        name,
+        launch.block,
+        launch.thread,
+        body,
+        launch.cluster,
+        shared_bytes,
+        resident_blocks=resident if isinstance(resident, int) and 0 < resident <= 32 else 0,
+        overlaps_previous=bool(hints.get("overlap_launch")) and target.capability >= 90,
+    )
+
+
+def _start(launch: Launch, setup: Sequence[Stmt], is_wait_deferred: bool) -> Stmt:
+    """No thread may use an mbarrier, in its own block or another, before it is initialised."""
+    if not setup:
+        return NOTHING
+    initialise = when(lt(launch.thread, 1), seq([*setup, perform("fence_mbarriers")]))
+    if launch.cluster == 1:
+        return seq([initialise, BARRIER])
+    return seq([initialise, perform("cluster_arrive"), NOTHING if is_wait_deferred else perform("cluster_wait")])
+
+
+def _arrange_shared(body: Stmt, context: Context) -> tuple[Stmt, int]:
+    shared: list[Allocate] = []
+
+    def lift(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Allocate) and stmt.buffer.scope == "shared":
+            shared.append(stmt)
+            return NOTHING
+        return map_children(stmt, lift)
+
+    body, placed, used = lift(body), [], 0
+    for stmt in sorted(shared, key=lambda stmt: -stmt.annotations.get("alignment", 0)):
+        used += -used % stmt.annotations.get("alignment", _SHARED_ALIGNMENT)
+        placed.append(Allocate(stmt.buffer, {**stmt.annotations, "offset": used}))
+        used += stmt.buffer.nbytes.high
+    if used > (most := context.target.shared_bytes_per_block):
+        raise RefusalError(f"a block needs {used} bytes of shared memory, but the device has {most}", code="resources")
+    return seq([*placed, body]), used
+
+
+def cpu_kernel(body: Stmt, sites: Sites, context: Context, name: str) -> Kernel:
+    homes = place_on_cpu(sites, context)
+    homes.add_flat(context.private)
+    declared, relocate = allocations(homes, sites), Rewriter(on_load=homes.locate)
+
+    def is_concurrent(loop: For) -> bool:
+        inside = {stmt.var for stmt in walk(loop) if isinstance(stmt, For)}
+        shared = (uses for buffer, uses in sites.items() if homes[buffer].loop not in inside)
+        return not any(conflict(uses, loop, False) for uses in shared) and _has_own_accumulators(loop, context)
+
+    def visit(stmt: Stmt, is_in_parallel: bool) -> Stmt:
+        if isinstance(stmt, Block):
+            return relocate.stmt(stmt)
+        if isinstance(stmt, Allocate):
+            return Allocate(homes[stmt.buffer].storage)
+        if not isinstance(stmt, For):
+            return map_children(stmt, lambda child: visit(child, is_in_parallel))
+        kind = stmt.kind
+        if (kind == PARALLEL and is_in_parallel) or (kind in (PARALLEL, VECTORIZED) and not is_concurrent(stmt)):
+            kind = SERIAL
+        inner = seq([*declared.get(stmt.var, ()), visit(stmt.body, is_in_parallel or kind == PARALLEL)])
+        return For(stmt.var, inner, kind, None, stmt.annotations)
+
+    body = seq([*declared.get(None, ()), visit(body, False)])
+    return Kernel(name, Var("block", 1), Var("thread", 1), finish_leaves(body))
+
+
+def _has_own_accumulators(loop: For, context: Context) -> bool:
+    """Lowering's scratch is indexed by whole loop variables, so it is enough that this one is among them."""
+    inside = {stmt.buffer for stmt in walk(loop) if isinstance(stmt, Allocate)}
+    targets = (stmt.target for stmt in walk(loop) if isinstance(stmt, Store))
+    return all(loop.var in each.variables for each in targets if each.buffer in context.private - inside)
+
+
+def handwritten_kernel(context: Context) -> Kernel:
+    function = context.function
+    if not context.target.is_gpu:
+        raise RefusalError(f"{function.name} is a hand-written GPU kernel: use the cuda or emulator target")
+    launch = Launch(function.body, context.target)
+    homes = Homes({buffer: Home(buffer, row_major) for buffer in function.params})
+    homes.add_flat([stmt.buffer for stmt in walk(function.body) if isinstance(stmt, Allocate)])
+
+    def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, For) and stmt.kind == BOUND:
+            return when(launch.in_range([stmt]), visit(stmt.body))
+        if isinstance(stmt, Allocate):
+            return Allocate(homes[stmt.buffer].storage, stmt.annotations)
+        return map_children(stmt, visit)
+
+    body = Rewriter(on_load=homes.locate).stmt(launch.hardware.stmt(visit(function.body)))
+    body, shared_bytes = _arrange_shared(body, context)
+    waits = any(call.op in ("wait_until", "grid_barrier") for call in context.calls)
+    return Kernel("kernel0", launch.block, launch.thread, body, launch.cluster, shared_bytes, is_cooperative=waits)

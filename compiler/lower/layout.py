@@ -1,0 +1,75 @@
+"""Layouts: where each element of a buffer lives in the storage that one thread, block or iteration really needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from loomtune.compiler.arith.digits import Access, Digit, Dimension, dimensions, same_walk
+from loomtune.compiler.ir import ZERO, Const, Expr, Load, Var
+from loomtune.compiler.ir.build import flatten
+from loomtune.compiler.ir.index import linear, split_multiples
+
+
+class Layout(NamedTuple):
+    size: int
+    offset: Callable[[Load], Expr]
+
+
+def row_major(load: Load) -> Expr:
+    return flatten(load.args, load.buffer.shape)
+
+
+def compact(
+    accesses: Sequence[Access],
+    outer: Collection[Var],
+    padding: Mapping[int, tuple[int, int]],
+    column: tuple[int, int] | None = None,
+) -> Layout:
+    """Keeps only what varies while the `outer` variables stay the same.
+
+    `column` is (axis, width): that axis is cut into columns of that width, stored one whole column after another.
+    """
+    shape = accesses[0][0].buffer.shape
+    outer = [var for var in outer if all(var in load.variables for load, _ in accesses)]
+    forms = dimensions(accesses, outer)
+    if None in forms and (walks := same_walk(accesses, outer)):
+        slots = {
+            load: flatten(walk, [Const(var.high + 1) for var in walk])
+            for (load, _), walk in zip(accesses, walks, strict=True)
+        }
+        return Layout(prod(var.high + 1 for var in walks[0]), slots.__getitem__)
+    is_flat = len(forms) != len(shape)
+    kept = [form or Dimension(ZERO, [Digit(1, Const(extent.high))]) for form, extent in zip(forms, shape, strict=False)]
+    extents = [prod(digit.extent.high for digit in form.digits) for form in kept]
+    columns = 1
+    if column:
+        columns, extents[column[0]] = -(-extents[column[0]] // column[1]), column[1]
+    order = (
+        sorted(range(len(kept)), key=lambda axis: bool(column) and axis == column[0]) if column else range(len(kept))
+    )
+    strides, size = [0] * len(kept), 1
+    for axis in reversed(order):
+        if axis in padding and not is_flat and not column:
+            factor, wanted = padding[axis]
+            size += (wanted - size) % factor
+        strides[axis], size = size, size * extents[axis]
+
+    def offset(load: Load) -> Expr:
+        positions = list(map(_position, [row_major(load)] if is_flat else load.args, kept))
+        if not column:
+            return linear(zip(positions, strides, strict=True))
+        which, positions[column[0]] = positions[column[0]] // column[1], positions[column[0]] % column[1]
+        return linear(zip([which, *positions], [size, *strides], strict=True))
+
+    return Layout(size * columns, offset)
+
+
+def _position(subscript: Expr, form: Dimension) -> Expr:
+    rest, parts, scale = subscript - form.outer, [], 1
+    for digit, above in zip(form.digits[:0:-1], form.digits[-2::-1], strict=True):
+        rest, value = split_multiples(rest, above.stride // digit.stride)
+        parts.append((value, scale))
+        scale *= digit.extent.high
+    return linear([*parts, (rest, scale)])

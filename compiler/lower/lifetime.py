@@ -1,0 +1,74 @@
+"""Finds the innermost loop whose iterations each use a temporary afresh, so that it can be allocated there."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from loomtune.compiler.arith.digits import Access, same_walk
+from loomtune.compiler.arith.independence import independent
+from loomtune.compiler.arith.prove import prove
+from loomtune.compiler.arith.region import fills
+from loomtune.compiler.ir import For, Var
+from loomtune.compiler.ir.build import conjuncts, le, lt
+from loomtune.compiler.ir.traverse import substitute
+from loomtune.compiler.lower.context import Context
+from loomtune.compiler.lower.sites import Site, accesses_of, is_unconditional
+
+
+def enclosing_loops(sites: Sequence[Site], context: Context) -> tuple[For, ...]:
+    common = sites[0].place.path
+    for site in sites[1:]:
+        agreeing = [mine is theirs for mine, theirs in zip(common, site.place.path, strict=False)]
+        common = common[: [*agreeing, False].index(False)]
+    declared = context.declared_under.get(sites[0].load.buffer, set())
+    for depth in range(len(common), 0, -1):
+        outer = [loop.var for loop in common[:depth] if loop.var.high > 0]
+        if declared.issuperset(outer) or (depth == len(common) and _is_defined_first(sites, depth, outer)):
+            return common[:depth]
+        if independent(accesses_of(sites), [var for var in outer if var not in declared], declared):
+            return common[:depth]
+    return ()
+
+
+def repeats_walk(definition: Access, other: Access, outer: Collection[Var]) -> bool:
+    """Whether `other` touches only elements that `definition` does, because it walks them in the same way."""
+    walks = same_walk([other, definition], outer)
+    if walks is None:
+        return False
+    needed = substitute(definition[1], dict(zip(walks[1], walks[0], strict=True)))
+    return needed.variables <= {*walks[0], *outer, *other[1].variables} and prove(needed, [other[1]])
+
+
+def sole_definition(sites: Sequence[Site], depth: int) -> Site | None:
+    """The write that is complete before anything else in an iteration touches the buffer."""
+    first = sites[0]
+    if not first.is_write or not is_unconditional(first) or first.place.block.guard.has_load:
+        return None
+    nest = first.place.path[depth : depth + 1]
+    if nest and any(site.place.path[depth : depth + 1] == nest for site in sites[1:]):
+        return None
+    return first
+
+
+def _is_defined_first(sites: Sequence[Site], depth: int, outer: Sequence[Var]) -> bool:
+    first = sole_definition(sites, depth)
+    if first is None or any(index.has_load for index in first.load.args):
+        return False
+    reads = [site for site in sites if not site.is_write]
+    if all(repeats_walk(first.access, site.access, outer) for site in reads):
+        return True
+    element, guard = first.access
+    inner = first.place.path[depth:]
+    # A loop that the definition ignores defines the same elements in every iteration, the first included.
+    varying = element.variables.union(guard.variables, *(loop.extent.variables for loop in inner))
+    updated = {(site.load, site.place) for site in reads}
+    only_updates = all((site.load, site.place) in updated for site in sites[1:] if site.is_write)
+    if only_updates and independent(accesses_of(sites), varying.intersection(outer), ()):
+        return True
+    box = fills(element.args, [loop.var for loop in inner], guard, element.buffer.shape)
+    return box is not None and all(
+        prove(bound, conjuncts(site.access[1]))
+        for site in reads
+        for index, (base, extent) in zip(site.load.args, box, strict=True)
+        for bound in (le(base, index), lt(index, base + extent))
+    )

@@ -1,0 +1,252 @@
+"""Lowers a reduction block: the initialiser moves out of the reduce loops, and the state moves into registers.
+
+for k:                          state = identity
+    for t in threads:           for k:
+        out += x[k, t]    ->        for t in threads: state += x[k, t]
+                                allreduce(state)
+                                out = init + state
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from math import prod
+from typing import NamedTuple
+
+from loomtune.compiler.arith.independence import independent
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import NOTHING, TRUE, ZERO, Allocate, Block, Buffer, Expr, For, Let, Load, Stmt, Store, Var
+from loomtune.compiler.ir.build import all_of, cast, conjuncts
+from loomtune.compiler.ir.dtypes import HALVES, widened
+from loomtune.compiler.ir.reducers import Reducer, recognise
+from loomtune.compiler.ir.stmt import BOUND, GRID_AXES, PARALLEL, REDUCE, UNROLLED, VECTORIZED, seq
+from loomtune.compiler.ir.traverse import (
+    Rewriter,
+    buffers_read,
+    buffers_written,
+    fresh_copies,
+    loads,
+    substitute,
+    walk,
+)
+from loomtune.compiler.lower.context import Context
+from loomtune.compiler.lower.folds import CHUNK_FOLDS, Chunk
+from loomtune.compiler.lower.sites import leaf
+
+# More accumulators than this would not stay in registers.
+_MOST_ACCUMULATORS = 256
+
+
+@dataclass(slots=True, eq=False)
+class AllReduce(Stmt):
+    """Leaves in every thread's `state` the combination over the threads that differ only in `loops`."""
+
+    reducer: Reducer
+    state: tuple[Buffer, ...]
+    loops: tuple[For, ...]
+
+
+class Splice(NamedTuple):
+    """Statements to put around a loop, or in its place."""
+
+    before: Stmt = NOTHING
+    instead: Stmt | None = None
+    after: Stmt = NOTHING
+
+
+def assign(targets: Sequence[Load], values: Sequence[Expr]) -> Stmt:
+    """Every value is computed before any is stored."""
+    if len(targets) == 1:
+        return Store(targets[0], cast(values[0], targets[0].dtype))
+    names = [Var("next", dtype=value.dtype) for value in values]
+    stores = [Store(target, cast(name, target.dtype)) for target, name in zip(targets, names, strict=True)]
+    return seq([*map(Let, names, values), *stores])
+
+
+def _repeat(loops: Sequence[For], body: Stmt) -> Stmt:
+    """A copy of the loops around `body`, which speaks of their variables."""
+    copies = fresh_copies(loop.var for loop in loops)
+    body = Rewriter(copies).stmt(body)
+    for loop in reversed(loops):
+        body = For(copies[loop.var], body, loop.kind, loop.thread)
+    return body
+
+
+def lower_reduction(
+    block: Block, values: Mapping[Var, Expr], guard: Expr, path: Sequence[For], context: Context
+) -> tuple[Stmt, list[tuple[Var, Splice]]] | None:
+    """The block's own leaf and what goes around its loops. None if it must run as written."""
+    reduced = [values[axis.var] for axis in block.axes if axis.kind == REDUCE]
+    kept = {var for axis in block.axes if axis.kind != REDUCE for var in values[axis.var].variables}
+    folded = {var for value in reduced for var in value.variables}
+    first = next((n for n, loop in enumerate(path) if loop.var in folded - kept), None)
+    if first is None or guard.has_load or (reduction := recognise(block)) is None:
+        return None
+    rewriter = Rewriter(values)
+    targets = loads(*(rewriter.expr(target) for target in reduction.targets))
+    loops = [loop for loop in path[first:] if loop.var.high > 0]
+    spatial = [loop for loop in loops if loop.var in kept]
+    at_start = {loop.var: ZERO for loop in loops if loop.var not in kept}
+    mixed = kept & folded & {loop.var for loop in path}
+    if (
+        len(targets) != len(reduction.targets)
+        or any((loop.var in kept) == (loop.var in folded) for loop in loops)
+        or any(not loop.extent.variables.isdisjoint(at_start) for loop in spatial)
+        or not independent(
+            [(targets[0], guard)], [*mixed, *(loop.var for loop in spatial)], _others(path[:first], mixed)
+        )
+        or (block.init and any(substitute(value, at_start).high > 0 for value in reduced))
+        or _is_observed(block, path[first], targets)
+    ):
+        return None
+    plan = _Plan(block.name, reduction.reducer, targets, loops, spatial, guard, context)
+    init = reduction.init and [rewriter.expr(value) for value in reduction.init]
+    elements = [rewriter.expr(value) for value in reduction.values]
+    if reduction.reducer.name.startswith("arg") and not plan.shared and not plan.lanes:
+        # In one thread the update can stay as written, which keeps even its order-dependent treatment of NaN.
+        plan.as_written = rewriter.stmt(block.body)
+    return plan.lower(
+        path[first].var, init, elements, "tensorize" in {key for loop in path for key in loop.annotations}
+    )
+
+
+def _others(loops: Sequence[For], variables: set[Var]) -> list[Var]:
+    return [loop.var for loop in loops if loop.var not in variables]
+
+
+def _is_observed(block: Block, outermost: For, targets: Sequence[Load]) -> bool:
+    """Whether something else under the reduce loops sees the unfinished result."""
+    body = outermost.body
+    while isinstance(body, For):
+        body = body.body
+    if body is block:
+        return False
+    outputs = {target.buffer for target in targets}
+    own = set(walk(block))
+    others = [stmt for stmt in walk(body) if stmt not in own and not any(child is block for child in walk(stmt))]
+    tops = [stmt for stmt in others if not isinstance(stmt, For | Block)]
+    return any(not outputs.isdisjoint((*buffers_read(stmt), *buffers_written(stmt))) for stmt in tops)
+
+
+class _Plan:
+    def __init__(
+        self,
+        name: str,
+        reducer: Reducer,
+        targets: Sequence[Load],
+        loops: Sequence[For],
+        spatial: Sequence[For],
+        guard: Expr,
+        context: Context,
+    ) -> None:
+        self.name, self.reducer, self.targets, self.context = name, reducer, targets, context
+        self.loops, self.spatial, self.guard = loops, spatial, guard
+        self.as_written: Stmt | None = None
+        reducing = [loop for loop in loops if loop not in spatial]
+        self.shared = tuple(loop for loop in reducing if loop.kind == BOUND)
+        for loop in self.shared:
+            if loop.thread in GRID_AXES:
+                raise RefusalError(f"block {name} reduces over loop {loop.var.name}, which is bound to {loop.thread}")
+        # A GPU thread works through its lanes in turn, but a CPU needs an accumulator for each.
+        is_lanes = not context.target.is_gpu
+        self.lanes = [loop for loop in reducing if is_lanes and loop.kind == VECTORIZED and loop.extent.high <= 256]
+        self.slots = [loop for loop in loops if (loop in spatial and loop.kind != BOUND) or loop in self.lanes]
+        varying = {loop.var for loop in reducing}
+        self.spatial_guard = all_of(each for each in conjuncts(guard) if each.variables.isdisjoint(varying))
+
+    def lower(
+        self, outermost: Var, init: Sequence[Expr] | None, elements: Sequence[Expr], is_tensorized: bool
+    ) -> tuple[Stmt, list[tuple[Var, Splice]]]:
+        slots = prod(loop.extent.high for loop in self.slots)
+        is_worthwhile = self.targets[0].buffer.scope != "local" or self.reducer.name in CHUNK_FOLDS
+        is_narrow = any(target.dtype in HALVES for target in self.targets)
+        fits = slots <= _MOST_ACCUMULATORS * (16 if is_narrow else 1) and all(
+            loop.kind != PARALLEL for loop in self.slots
+        )
+        if self.shared and not fits:
+            raise RefusalError(f"block {self.name} needs {slots} accumulators in each thread to reduce across threads")
+        if fits and not is_tensorized and (self.shared or self.lanes or is_worthwhile or is_narrow):
+            return self._in_registers(outermost, init, elements)
+        start = (
+            _repeat(self.spatial, leaf(self.name, assign(self.targets, init), self.spatial_guard)) if init else NOTHING
+        )
+        return self._update(self.targets, elements), [(outermost, Splice(before=start))]
+
+    def _update(self, state: Sequence[Load], elements: Sequence[Expr]) -> Stmt:
+        if self.as_written:
+            moved = dict(zip(self.targets, state, strict=True))
+            body = Rewriter(on_load=lambda load: moved.get(load, load)).stmt(self.as_written)
+        else:
+            body = assign(state, self.reducer.combine(state, [cast(x, s.dtype) for x, s in zip(elements, state)]))  # noqa: B905
+        return leaf(self.name, body, self.guard)
+
+    def _in_registers(
+        self, outermost: Var, init: Sequence[Expr] | None, elements: Sequence[Expr]
+    ) -> tuple[Stmt, list[tuple[Var, Splice]]]:
+        reducer, name = self.reducer, self.name
+        dtypes = tuple(target.dtype if self.as_written else widened(target.dtype) for target in self.targets)
+        variables = tuple(loop.var for loop in self.slots)
+        buffers = tuple(self.context.scratch("state", variables, dtype) for dtype in dtypes)
+        state = tuple(buffer[variables] for buffer in buffers)
+        identity = reducer.identity(dtypes)
+        start = tuple(map(cast, init or self.targets, dtypes))
+        values = tuple(map(cast, elements, dtypes))
+        if self.shared or self.lanes:
+            # Each partial starts from the identity, so that the initial value counts once.
+            before = _repeat(self.slots, leaf(name, assign(state, identity)))
+            combine = [self._across_lanes(state), AllReduce(reducer, buffers, self.shared) if self.shared else NOTHING]
+            total = tuple(substitute(part, {loop.var: ZERO for loop in self.lanes}) for part in state)
+            result = total if start == identity else reducer.combine(start, total)
+        else:
+            before = _repeat(self.spatial, leaf(name, assign(state, start), self.spatial_guard))
+            combine, result = [], state
+        finish = _repeat(self.spatial, leaf(name, assign(self.targets, result), self.spatial_guard))
+        splices = []
+        if fold := self._fold(state, values):
+            splices.append(fold)
+        splices.append((outermost, Splice(seq([*map(Allocate, buffers), before]), None, seq([*combine, finish]))))
+        return self._update(state, values), splices
+
+    def _across_lanes(self, state: tuple[Load, ...]) -> Stmt:
+        """Halves the lanes until one is left, so that each step is vector work."""
+        steps = []
+        for position, loop in enumerate(self.lanes):
+            others = [other for other in self.slots if other not in self.lanes[: position + 1]]
+            done = {other.var: ZERO for other in self.lanes[:position]}
+            count = loop.extent.high
+            while count > 1:
+                lane, count = Var("lane", count // 2), count - count // 2
+                low, high = (
+                    loads(*(substitute(part, {**done, loop.var: at}) for part in state)) for at in (lane, lane + count)
+                )
+                step = leaf(self.name, assign(low, self.reducer.combine(tuple(low), tuple(high))))
+                steps.append(_repeat(others, For(lane, step, VECTORIZED)))
+        return seq(steps)
+
+    def _fold(self, state: tuple[Load, ...], values: tuple[Expr, ...]) -> tuple[Var, Splice] | None:
+        """Replaces the innermost unrolled loops by the reducer's cheaper way to take in many elements at once."""
+        fold = CHUNK_FOLDS.get(self.reducer.name)
+        run = list(takewhile(_is_straight, reversed(self.loops)))[::-1]
+        if fold is None or all(loop in self.slots for loop in run):
+            return None
+        slots = [loop for loop in run if loop in self.slots]
+        scratch: list[Stmt] = []
+
+        def temporary(dtype: str) -> Load:
+            scratch.append(Allocate(buffer := self.context.scratch("chunk", [loop.var for loop in slots], dtype)))
+            return buffer[tuple(loop.var for loop in slots)]
+
+        def over(loops: Sequence[For], guard: Expr) -> Callable[[Sequence[Load], Sequence[Expr]], Stmt]:
+            return lambda targets, results: _repeat(loops, leaf(self.name, assign(targets, results), guard))
+
+        body = fold(Chunk(self.reducer, state, values, temporary, over(slots, TRUE), over(run, self.guard)))
+        return run[0].var, Splice(instead=seq([*scratch, *body]))
+
+
+def _is_straight(loop: For) -> bool:
+    body = loop.body
+    while isinstance(body, For):
+        body = body.body
+    return loop.kind in (UNROLLED, VECTORIZED) and isinstance(body, Block)

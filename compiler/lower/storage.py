@@ -1,0 +1,186 @@
+"""Decides where each buffer of a kernel lives, and proves that threads and blocks may run side by side on it.
+
+A temporary takes the narrowest scope that is provably right, starting from the one it asks for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from loomtune.compiler.arith.digits import Access
+from loomtune.compiler.arith.independence import independent
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import Buffer, Call, Const, Expr, For, Load, Store, Var
+from loomtune.compiler.ir.dtypes import HALVES, size_of
+from loomtune.compiler.ir.stmt import BOUND
+from loomtune.compiler.ir.traverse import walk
+from loomtune.compiler.lower.context import Context
+from loomtune.compiler.lower.launch import Launch, is_block_loop, is_thread_loop
+from loomtune.compiler.lower.layout import Layout, compact, row_major
+from loomtune.compiler.lower.lifetime import enclosing_loops, repeats_walk, sole_definition
+from loomtune.compiler.lower.sites import Site, Sites, accesses_of
+
+# The most that one buffer may take, in bytes, when it asks for the scope and when it is moved there unasked.
+_LOCAL_BYTES = {True: 2**14, False: 2**9}
+_UNASKED_SHARED_BYTES = 2**13
+_STACK_BYTES = 2**20
+
+
+class Home(NamedTuple):
+    storage: Buffer
+    offset: Callable[[Load], Expr]
+    # The loop in whose body the storage is allocated; None for the whole kernel.
+    loop: Var | None = None
+
+
+class Homes(dict[Buffer, Home]):
+    def locate(self, load: Load) -> Load:
+        home = self.get(load.buffer)
+        return Load(home.storage, (home.offset(load),)) if home else load
+
+    def scope_of(self, buffer: Buffer) -> str:
+        return self[buffer].storage.scope
+
+    def add_flat(self, buffers: Collection[Buffer]) -> None:
+        for buffer in buffers:
+            self[buffer] = Home(Buffer(buffer.name, (buffer.size,), buffer.dtype, buffer.scope), row_major)
+
+
+def _home(buffer: Buffer, scope: str, layout: Layout, loops: Sequence[For], dtype: str | None = None) -> Home:
+    storage = Buffer(buffer.name, (layout.size,), dtype or buffer.dtype, scope)
+    return Home(storage, layout.offset, loops[-1].var if loops else None)
+
+
+def _register_type(sites: Sequence[Site], context: Context) -> str:
+    """Halves that are only copied or cast into registers stay packed. Computed ones keep their float32 precision."""
+    buffer = sites[0].load.buffer
+    if buffer.dtype not in HALVES or context.reads_bits:
+        return buffer.dtype
+    stores = [stmt for site in sites if site.is_write for stmt in walk(site.place.block) if isinstance(stmt, Store)]
+    return (
+        buffer.dtype
+        if all(_is_rounded(store.value) for store in stores if store.target.buffer is buffer)
+        else "float32"
+    )
+
+
+def _is_rounded(value: Expr) -> bool:
+    if isinstance(value, Call) and value.op in ("select", "if_then_else"):
+        return all(map(_is_rounded, value.args[1:]))
+    return isinstance(value, Load | Const) or (isinstance(value, Call) and value.op == "cast")
+
+
+def conflict(sites: Sequence[Site], loop: For, is_confined: bool) -> bool:
+    """Whether the loop's iterations could disturb each other through this buffer if they ran at once."""
+    under = [site for site in sites if loop in site.place.path]
+    writes = [site for site in under if site.is_write]
+    if not writes:
+        return False
+    if loop.kind == BOUND and not any(loop.var in site.place.uses for site in writes):
+        # Every iteration would write the same, so it is done once for all: a cooperative fetch.
+        return len(writes) < len(under) and not (is_confined and len(under) == len(sites) and sites[0].is_write)
+    path = under[0].place.path
+    return not independent(accesses_of(under), [loop.var], [outer.var for outer in path[: path.index(loop)]])
+
+
+def _conflicting(sites: Sequence[Site], is_chosen: Callable[[For], bool], is_confined: bool) -> For | None:
+    loops = dict.fromkeys(loop for site in sites if site.is_write for loop in site.place.path if is_chosen(loop))
+    if (
+        len({site.place for site in sites}) == 1
+        and loops.keys()
+        and all(loop.var in sites[0].place.uses for loop in loops)
+    ):
+        # One leaf usually writes each element once, which a single proof shows for all its loops.
+        if independent(accesses_of(sites), [loop.var for loop in loops], ()):
+            return None
+    return next((loop for loop in loops if conflict(sites, loop, is_confined)), None)
+
+
+def place_on_cpu(sites: Sites, context: Context) -> Homes:
+    homes = Homes()
+    for buffer, uses in sites.items():
+        homes[buffer] = Home(buffer, row_major)
+        if context.is_confined(buffer):
+            loops = enclosing_loops(uses, context)
+            layout = compact(accesses_of(uses), [loop.var for loop in loops], context.padding.get(buffer, {}))
+            dtype = _register_type(uses, context)
+            if layout.size * size_of(dtype) <= (_STACK_BYTES if loops else _STACK_BYTES // 64):
+                homes[buffer] = _home(buffer, "local", layout, loops, dtype)
+            else:
+                homes[buffer] = Home(context.in_global_memory(buffer), row_major)
+    return homes
+
+
+class GpuPlacement:
+    def __init__(self, launch: Launch, context: Context, columns: Mapping[Buffer, tuple[int, int]]) -> None:
+        self._launch, self._context, self._columns = launch, context, columns
+
+    def place(self, sites: Sites) -> Homes:
+        homes = Homes()
+        for buffer, uses in sites.items():
+            home = self._on_chip(buffer, uses) if self._context.is_confined(buffer) else None
+            if home is None and (loop := _conflicting(uses, lambda loop: loop.kind == BOUND, False)):
+                raise RefusalError(
+                    f"loop {loop.var.name} cannot be bound to {loop.thread}: "
+                    f"its iterations may touch the same element of {buffer.name}, and one writes it",
+                    code="race",
+                )
+            homes[buffer] = home or Home(self._context.in_global_memory(buffer), row_major)
+        return homes
+
+    def hardware_accesses(self, sites: Sequence[Site]) -> list[Access]:
+        rewrite = self._launch.hardware.expr
+        return [(load.buffer[tuple(map(rewrite, load.args))], rewrite(guard)) for load, guard in accesses_of(sites)]
+
+    def _on_chip(self, buffer: Buffer, sites: Sequence[Site]) -> Home | None:
+        loops = enclosing_loops(sites, self._context)
+        accesses = self.hardware_accesses(sites)
+        inner = {
+            loop: None
+            for site in sites
+            for loop in site.place.path[len(loops) :]
+            if loop.kind == BOUND and loop.var in site.place.uses
+        }
+        for scope in ("shared", "local") if buffer.scope == "shared" else ("local", "shared"):
+            spread = [loop for loop in inner if scope == "local" or is_block_loop(loop)]
+            if spread and not self._stays_put(sites, accesses, loops, spread):
+                continue
+            outer = [self._launch.block, *(self._launch.variable(loop) for loop in loops if loop.kind != BOUND)]
+            if scope == "local":
+                layout, dtype = (
+                    compact(accesses, [*outer, self._launch.thread], {}),
+                    _register_type(sites, self._context),
+                )
+                limit = _LOCAL_BYTES[buffer.scope == scope]
+            elif _conflicting(sites, is_thread_loop, True) is None:
+                layout = compact(accesses, outer, self._context.padding.get(buffer, {}), self._columns.get(buffer))
+                dtype = buffer.dtype
+                limit = self._context.target.shared_bytes_per_block if buffer.scope == scope else _UNASKED_SHARED_BYTES
+            else:
+                continue
+            if layout.size * size_of(dtype) <= limit:
+                return _home(buffer, scope, layout, loops, dtype)
+        return None
+
+    def _stays_put(
+        self, sites: Sequence[Site], accesses: Sequence[Access], loops: Sequence[For], spread: Sequence[For]
+    ) -> bool:
+        """Whether the thread or block that reads an element is always one that wrote it."""
+        launch = self._launch
+        serial = [launch.variable(loop) for loop in loops if loop.kind != BOUND]
+        if sole_definition(sites, len(loops)) and not any(site.is_write for site in sites[1:]):
+            outer = [launch.block, launch.thread, *serial]
+            has_full_axes = all(launch.values[loop.var].high < loop.extent.low for loop in spread)
+            if has_full_axes and all(repeats_walk(accesses[0], other, outer) for other in accesses[1:]):
+                return all(launch.values[loop.var].variables <= accesses[0][0].variables for loop in spread)
+        digits = [launch.values[loop.var] for loop in spread]
+        fixed = [launch.values[loop.var] for loop in loops if loop.kind == BOUND and self._is_apart(loop, spread)]
+        return independent(accesses, digits, [*serial, *fixed])
+
+    def _is_apart(self, loop: For, others: Sequence[For]) -> bool:
+        if not is_thread_loop(loop):
+            return all(other.thread != loop.thread for other in others)
+        mine, digits = self._launch.digits[loop.var], self._launch.digits
+        theirs = [digits[other.var] for other in others if is_thread_loop(other)]
+        return all(digit.end <= mine.stride or mine.end <= digit.stride for digit in theirs)

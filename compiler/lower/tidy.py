@@ -1,0 +1,85 @@
+"""The last steps to kernel IR: leaves become conditions, repeated values get names, and registers get unrolled."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from loomtune.compiler.ir import TRUE, Block, Call, Const, Expr, For, If, Let, Load, Stmt, Store, Var
+from loomtune.compiler.ir.build import all_of, call, conjuncts, with_args
+from loomtune.compiler.ir.dtypes import INDEX, POINTER
+from loomtune.compiler.ir.stmt import NOTHING, SERIAL, UNROLLED, VECTORIZED, seq, when
+from loomtune.compiler.ir.traverse import children, loads, map_children, nodes, operands, walk
+from loomtune.compiler.lower.vectorize import evaluated_when
+
+# Larger arrays cannot stay in registers anyway.
+_MOST_REGISTERS = 512
+
+
+def finish_leaves(stmt: Stmt) -> Stmt:
+    """A condition that a whole loop body shares and that the loop does not change is tested once, outside."""
+    if isinstance(stmt, Block):
+        return when(stmt.guard, finish_leaves(stmt.body))
+    if isinstance(stmt, Store | Let):
+        return _name_repeats(stmt)
+    stmt = map_children(stmt, finish_leaves)
+    if isinstance(stmt, For) and isinstance(stmt.body, If) and stmt.body.otherwise is NOTHING:
+        tests = conjuncts(stmt.body.condition)
+        steady = [test for test in tests if stmt.var not in test.variables and not test.has_load and test.is_pure]
+        if steady:
+            rest = all_of(test for test in tests if test not in steady)
+            return when(all_of(steady), stmt.around(when(rest, stmt.body.then)))
+    return stmt
+
+
+def _name_repeats(stmt: Store | Let) -> Stmt:
+    """Inlining makes expressions that are small as graphs but exponential as text."""
+    uses = Counter(arg for node in nodes(stmt.value) for arg in node.args if arg.args)
+    repeated = {
+        node
+        for node, count in uses.items()
+        if count > 1 and isinstance(node, Call) and node.dtype not in (INDEX, POINTER) and node.is_pure
+    }
+    if not repeated or not stmt.value.is_pure:
+        return stmt
+    lets: list[Stmt] = []
+    done: dict[tuple[Expr, Expr], Expr] = {}
+
+    def visit(expr: Expr, condition: Expr) -> Expr:
+        if not expr.args or expr.dtype == INDEX or isinstance(expr, Load):
+            return expr
+        if (result := done.get((expr, TRUE)) or done.get((expr, condition))) is not None:
+            return result
+        args = [visit(expr.args[0], condition)]
+        tested = with_args(expr, [*args, *expr.args[1:]]) if len(expr.args) > 1 else expr
+        args += [visit(arg, evaluated_when(tested, n, condition)) for n, arg in enumerate(expr.args) if n]
+        result = with_args(expr, args)
+        if expr in repeated:
+            # Under a lazy operand, what reads memory must stay behind its condition.
+            value = call("if_then_else", condition, result, Const(0, result.dtype)) if result.has_load else result
+            lets.append(Let(result := Var("value", dtype=result.dtype), value))
+        done[expr, condition] = result
+        return result
+
+    value = visit(stmt.value, TRUE)
+    return seq([*lets, Store(stmt.target, value) if isinstance(stmt, Store) else Let(stmt.var, value)])
+
+
+def unroll_registers(root: Stmt) -> Stmt:
+    """An array stays in registers only if every subscript is a constant after unrolling."""
+    indexing: set[Var] = set()
+    for stmt in walk(root):
+        for load in loads(*operands(stmt), *([stmt.target] if isinstance(stmt, Store) else [])):
+            if load.buffer.scope == "local" and load.buffer.size.high <= _MOST_REGISTERS:
+                indexing |= load.args[0].variables
+
+    def visit(stmt: Stmt) -> Stmt:
+        if not children(stmt) or stmt is NOTHING:
+            return stmt
+        stmt = map_children(stmt, visit)
+        if isinstance(stmt, For) and stmt.kind != UNROLLED:
+            is_short = isinstance(stmt.extent, Const) and stmt.extent.low <= _MOST_REGISTERS
+            kind = UNROLLED if is_short and (stmt.var in indexing or stmt.kind == VECTORIZED) else SERIAL
+            return For(stmt.var, stmt.body, kind, None, stmt.annotations)
+        return stmt
+
+    return visit(root)
