@@ -1,0 +1,1 @@
+"""What the builder, and through it the parser, does to its input: types it, limits it and proves it in bounds."""

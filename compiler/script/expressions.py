@@ -1,0 +1,376 @@
+"""Evaluates expressions of the syntax tree to IR, or to the plain values that declarations take."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import ONE, ZERO, Buffer, Const, Expr, build
+from loomtune.compiler.ir.builder import Builder
+from loomtune.compiler.ir.construct import limits
+from loomtune.compiler.ir.construct.calls import canonical_name, invoke
+from loomtune.compiler.ir.construct.promote import Long, as_index, condition, convert, describe, integer, scalar
+from loomtune.compiler.ir.dtypes import BITS, FLOATS
+from loomtune.compiler.script.declarations import Declarations
+from loomtune.compiler.script.source import placed
+from loomtune.compiler.script.values import Enumeration, Macro, Path, Region, Symbol, View, element, reshaped, text
+
+OPERATORS: dict[type, str] = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "floormod",
+    ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor", ast.LShift: "shift_left",
+    ast.RShift: "shift_right", ast.Pow: "pow", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq",
+    ast.NotEq: "ne", ast.USub: "neg", ast.Invert: "bitwise_not", ast.Not: "not", ast.And: "and", ast.Or: "or",
+}  # fmt: skip
+
+# Printed modules have their imports commented out.
+PRELUDE: dict[str, Any] = {
+    **dict.fromkeys(("T", "Tx", "I", "tvm", "tir", "tirx"), Path()),
+    **{name: Path(name) for name in ("range", "min", "max", "abs", "len", "int", "float", "TypeVar", "math")},
+    "R": Path("relax"),
+}
+_NUMBERS = {"math.pi": math.pi, "math.e": math.e, "math.inf": math.inf, "math.nan": math.nan}
+_CONSTANT_MATH = {f"math.{name}": getattr(math, name) for name in ("sqrt", "log", "log2", "exp", "ceil", "floor")}
+_BUFFER_ATTRIBUTES = {"shape", "dtype", "data", "source", "buffer", "elem_offset", "ptr_to", "view", "astype"}
+_LAZY_ARGUMENTS = {"if_then_else": 1, "and": 1, "or": 1, "all": 1, "any": 1, "cuda.wait_until": 2}
+_UNDEFINED = object()
+
+
+class Evaluator:
+    def __init__(self, builder: Builder, module_names: dict[str, Any]) -> None:
+        self.builder = builder
+        self.module_names = module_names
+        self.names: dict[str, Any] = {}
+        self.declarations = Declarations(builder, self._size_in_text)
+        # In a parameter's shape, a name that nothing defines is a symbolic size.
+        self.invents_symbols = False
+
+    def expand(self, macro: Macro, /, *args: object, **keywords: object) -> Any:
+        raise NotImplementedError
+
+    def value(self, node: ast.expr) -> Any:
+        try:
+            if (method := _METHODS.get(type(node))) is None:
+                raise RefusalError(
+                    f"this kind of expression ({type(node).__name__}) is not supported", code="unsupported"
+                )
+            return method(self, node)
+        except RefusalError as error:
+            raise placed(error, node) from None
+
+    def _constant(self, node: ast.Constant) -> Any:
+        if isinstance(node.value, int):
+            limits.require(node.value.bit_length(), limits.CONSTANT_BITS, "the number of bits in a constant")
+        elif not (node.value is None or isinstance(node.value, str | float)):
+            raise RefusalError(f"{describe(node.value)} is not a supported constant")
+        return node.value
+
+    def _name(self, node: ast.Name) -> Any:
+        if (found := self.names.get(node.id, _UNDEFINED)) is _UNDEFINED:
+            found = self.module_names.get(node.id, _UNDEFINED)
+            if isinstance(found, RefusalError):
+                raise RefusalError(f"{node.id} has no value that can be read without running the file ({found})")
+            if found is _UNDEFINED:
+                if not self.invents_symbols:
+                    raise RefusalError(f"{node.id} is not defined")
+                found = self.names[node.id] = self.builder.symbol(node.id)
+            elif isinstance(found, Symbol):
+                found = self.symbol(found, node.id)
+            elif isinstance(found, tuple):
+                found = tuple(self.symbol(each, node.id) if isinstance(each, Symbol) else each for each in found)
+        return _settle(found) if type(found) is Path else found
+
+    def symbol(self, symbol: Symbol, name: str) -> Expr:
+        var = self.builder.symbol(symbol.name or name)
+        if not symbol.is_wide:
+            self.builder.types.wide.discard(var)
+        return var
+
+    def _size_in_text(self, size: str) -> Any:
+        """Such as "n + m", which is how shapes name symbols that Python does not know."""
+        limits.require(len(size), limits.SEQUENCE_LENGTH, "the length of a size given as text")
+        before, self.invents_symbols = self.invents_symbols, True
+        try:
+            return self.value(ast.parse(size.strip(), mode="eval").body)
+        except RefusalError as error:
+            raise RefusalError(error.reason, code=error.code) from None
+        except (SyntaxError, ValueError, MemoryError):
+            raise RefusalError(f"{describe(size)} is not a size") from None
+        finally:
+            self.invents_symbols = before
+
+    def values(self, nodes: list[ast.expr]) -> tuple[Any, ...]:
+        values: list[Any] = []
+        for node in nodes:
+            if type(node) is not ast.Starred:
+                values.append(self.value(node))
+            elif isinstance(spread := self.value(node.value), tuple):
+                values += spread
+                limits.require(len(values), limits.SEQUENCE_LENGTH, "the length of a list")
+            else:
+                raise RefusalError(f"cannot unpack {describe(spread)}")
+        return tuple(values)
+
+    def _tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
+        return self.values(node.elts)
+
+    def _dict(self, node: ast.Dict) -> dict[str, Any]:
+        pairs = zip(node.keys, node.values, strict=True)
+        return {text(key and self.value(key), "a key"): self.value(value) for key, value in pairs}
+
+    def _binary(self, node: ast.BinOp) -> Any:
+        # A long sum leans left. Walking down it in a loop leaves its depth to the stated limit, not to Python's.
+        chain = [node]
+        while type(left := chain[-1].left) is ast.BinOp:
+            chain.append(left)
+        result = self.value(left)
+        for link in reversed(chain):
+            result = self.operate(link.op, result, self.value(link.right))
+        return result
+
+    def operate(self, operator: ast.operator | ast.cmpop, left: Any, right: Any) -> Any:
+        op = OPERATORS.get(type(operator))
+        if op is None:
+            raise RefusalError(f"the operator {type(operator).__name__} is not supported", code="unsupported")
+        if op == "pow":
+            return self._power(left, right)
+        if isinstance(left, tuple | str) and type(left) is type(right):
+            if op == "add" and isinstance(left, tuple):
+                limits.require(len(left) + len(right), limits.SEQUENCE_LENGTH, "the length of a list")
+                return left + right
+            if op in ("eq", "ne") and isinstance(left, str):
+                return (left == right) == (op == "eq")
+        return self.builder.types.binary(op, left, right)
+
+    def _power(self, base: object, exponent: object) -> Any:
+        base, exponent = scalar(base), scalar(exponent)
+        if isinstance(base, int) and isinstance(exponent, int) and exponent >= 0:
+            limits.require((base.bit_length() - 1) * exponent, limits.CONSTANT_BITS, "the number of bits in a constant")
+            return base**exponent
+        if not isinstance(base, Expr) and not isinstance(exponent, Expr):
+            return _constant_math(math.pow, base, exponent)
+        if type(exponent) is int and exponent == 2:
+            return self.builder.types.binary("mul", base, base)
+        if all(self.builder.types.type_of(side) not in FLOATS for side in (base, exponent)):
+            raise RefusalError("`**` needs a float operand")
+        return self.builder.types.math("pow", base, exponent)
+
+    def _unary(self, node: ast.UnaryOp) -> Any:
+        operand = self.value(node.operand)
+        if isinstance(node.op, ast.UAdd):
+            return scalar(operand)
+        return self.builder.types.unary(OPERATORS[type(node.op)], operand)
+
+    def _lazy(self, node: ast.expr) -> Any:
+        return self.builder.lazily(partial(self.value, node))
+
+    def _logic(self, node: ast.BoolOp) -> Any:
+        op, result = OPERATORS[type(node.op)], condition(self.value(node.values[0]))
+        for operand in node.values[1:]:
+            if not isinstance(result, Const):
+                result = build.call(op, result, condition(self._lazy(operand)))
+            elif bool(result.value) == (op == "and"):
+                result = condition(self.value(operand))
+        return result
+
+    def _compare(self, node: ast.Compare) -> Any:
+        left, tests = self.value(node.left), list[Any]()
+        for operator, operand in zip(node.ops, node.comparators, strict=True):
+            right = self._lazy(operand) if tests else self.value(operand)
+            tests.append(self.operate(operator, left, right))
+            left = right
+        return tests[0] if len(tests) == 1 else build.all_of(map(condition, tests))
+
+    def _conditional(self, node: ast.IfExp) -> Any:
+        test = self.value(node.test)
+        if isinstance(test, int):
+            return self.value(node.body if test else node.orelse)
+        return self.builder.types.choose("if_then_else", test, self._lazy(node.body), self._lazy(node.orelse))
+
+    def _lambda(self, node: ast.Lambda) -> Any:
+        return partial(self.expand, Macro(node, self.names))
+
+    def _subscript(self, node: ast.Subscript) -> Any:
+        source, inside = self.value(node.value), node.slice
+        parts = inside.elts if type(inside) is ast.Tuple else [inside]
+        if isinstance(source, Buffer | View):
+            if ast.Slice in map(type, parts):
+                return self._region(source, parts)
+            indices = self.values(parts)
+            if len(indices) == 1 and isinstance(indices[0], tuple):
+                indices = indices[0]
+            load = element(source, [as_index(index) for index in indices])
+            self.builder.validator.positions[load] = node.lineno, node.col_offset + 1
+            return load
+        if isinstance(source, tuple):
+            return self._item(source, inside)
+        if isinstance(source, Path) and source.name in ("Buffer", "Tensor"):
+            return self.declarations.call(source.name, self.values(parts), {})
+        raise RefusalError(f"{describe(source)} cannot be subscripted")
+
+    def _item(self, items: tuple[Any, ...], inside: ast.expr) -> Any:
+        if isinstance(inside, ast.Slice) and inside.step is None:
+            start, stop = (end and integer(self.value(end), "a bound") for end in (inside.lower, inside.upper))
+            return items[start:stop]
+        if not -len(items) <= (position := integer(self.value(inside), "a position in a list")) < len(items):
+            raise RefusalError(f"a list of {len(items)} has no item {position}")
+        return items[position]
+
+    def _region(self, source: Buffer | View, parts: list[ast.expr]) -> Region:
+        if len(parts) != len(source.shape):
+            raise RefusalError(f"{source.name} has rank {len(source.shape)} but {len(parts)} subscripts")
+        starts, extents = [], []
+        for part, extent in zip(parts, source.shape, strict=True):
+            if not isinstance(part, ast.Slice):
+                starts.append(as_index(self.value(part)))
+                extents.append(ONE)
+            elif part.step is not None:
+                raise RefusalError("a region cannot have a step")
+            else:
+                starts.append(as_index(self.value(part.lower)) if part.lower else ZERO)
+                extents.append((as_index(self.value(part.upper)) if part.upper else extent) - starts[-1])
+        return Region(source, tuple(starts), tuple(extents))
+
+    def path(self, node: ast.expr) -> str | None:
+        """The name after `T.`, if that is what the node is."""
+        attributes = []
+        while type(node) is ast.Attribute:
+            attributes.append(node.attr)
+            node = node.value
+        if type(node) is not ast.Name:
+            return None
+        root = self.names.get(node.id)
+        # TVM prints a buffer named `T` or `I` under that name, and goes on using the namespace.
+        if root is None or (type(root) is not Path and attributes and attributes[-1] not in _BUFFER_ATTRIBUTES):
+            root = self.module_names.get(node.id)
+        if type(root) is not Path:
+            return None
+        for attribute in reversed(attributes):
+            root = root.child(attribute)
+        return root.name
+
+    def _attribute(self, node: ast.Attribute) -> Any:
+        if (path := self.path(node)) is not None:
+            return _settle(Path(path))
+        owner, attribute = self.value(node.value), node.attr
+        if isinstance(owner, Enumeration) and attribute in owner.members:
+            return owner.members[attribute]
+        if isinstance(owner, int) and attribute == "value":
+            return owner
+        if isinstance(owner, Buffer | View | Expr):
+            if attribute == "dtype":
+                return self.builder.types.type_of(owner) if isinstance(owner, Expr) else owner.dtype
+            if attribute == "astype":
+                return lambda dtype: self.builder.call("cast", owner, dtype)
+        if isinstance(owner, Buffer | View) and attribute in _BUFFER_ATTRIBUTES:
+            return self._buffer_attribute(owner, attribute)
+        raise RefusalError(f"{describe(owner)} has no attribute {attribute}", code="unsupported")
+
+    def _buffer_attribute(self, owner: Buffer | View, attribute: str) -> Any:
+        first = element(owner, [ZERO] * len(owner.shape))
+        match attribute:
+            case "shape":
+                return tuple(extent.low if isinstance(extent, Const) else extent for extent in owner.shape)
+            case "data":
+                return build.address(element(first.buffer, [ZERO] * len(first.args)))
+            case "elem_offset":
+                return build.flatten(first.args, first.buffer.shape)
+            case "ptr_to":
+                return lambda indices: build.address(element(owner, [as_index(i) for i in _items(indices)]))
+            case "view":
+                return lambda *shape: reshaped(first, self.builder.sizes(shape))
+        return owner
+
+    def arguments(self, node: ast.Call, first_lazy: int | None = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if first_lazy is None:
+            args, evaluate = self.values(node.args), self.value
+        else:
+            args, evaluate = (
+                (*self.values(node.args[:first_lazy]), *map(self._lazy, node.args[first_lazy:])),
+                self._lazy,
+            )
+        return args, {text(each.arg, "a keyword"): evaluate(each.value) for each in node.keywords}
+
+    def _call(self, node: ast.Call) -> Any:
+        if (name := self.path(node.func)) is None:
+            return self._call_value(node)
+        if name == "int64" and len(node.args) == 1 and type(only := node.args[0]) is ast.Constant:
+            if type(only.value) is int and only.value < 2**63:
+                return Long(only.value)
+        elif name in ("reads", "writes", "target", "hint"):
+            return Path(name)
+        if not self.declarations.knows(name) and not self.builder.knows(name) and name not in _PYTHON:
+            raise RefusalError(f"{ast.unparse(node.func)} is not supported", code="unsupported")
+        args, keywords = self.arguments(node, _LAZY_ARGUMENTS.get(name))
+        if self.declarations.knows(name):
+            return self.declarations.call(name, args, keywords)
+        if name in _PYTHON:
+            return invoke(name, _PYTHON[name], args, keywords)
+        if not args and name in ("int32", "int64"):
+            return Symbol(None, name == "int64")
+        return self.builder.call(name, *args, **keywords)
+
+    def _call_value(self, node: ast.Call) -> Any:
+        callee = self.value(node.func)
+        args, keywords = self.arguments(node)
+        if isinstance(callee, Macro):
+            return self.expand(callee, *args, **keywords)
+        if isinstance(callee, str) and callee in BITS:
+            return self.builder.call(callee, *args, **keywords)
+        if not callable(callee):
+            raise RefusalError(f"{describe(callee)} cannot be called")
+        return invoke("this call", callee, args, keywords)
+
+
+def _settle(path: Path) -> Any:
+    """`T.float32` is the dtype's name."""
+    name = canonical_name(path.name)
+    return name if name in BITS else _NUMBERS.get(path.name, path)
+
+
+def _items(value: object) -> tuple[Any, ...]:
+    if not isinstance(value, tuple):
+        raise RefusalError(f"expected a list, not {describe(value)}")
+    return value
+
+
+def _constant_math(function: Callable[..., float], /, *args: object) -> float:
+    if not all(isinstance(arg, int | float) for arg in args):
+        raise RefusalError("Python's math takes constants only: use T's functions on other values")
+    try:
+        return function(*args)
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise RefusalError(f"cannot compute this constant: {error}") from None
+
+
+_PYTHON: dict[str, Callable[..., Any]] = {
+    "len": lambda items: len(_items(items)),
+    "int": lambda x: convert(x, "int32") if isinstance(x, Expr) else _constant_math(int, x),
+    "float": lambda x: convert(x, "float32") if isinstance(x, Expr) else _python_float(x),
+    **{name: partial(_constant_math, function) for name, function in _CONSTANT_MATH.items()},
+}
+
+
+def _python_float(value: object) -> float:
+    return float(value) if value in ("inf", "-inf", "nan") and isinstance(value, str) else _constant_math(float, value)
+
+
+_METHODS: dict[type, Callable[[Evaluator, Any], Any]] = {
+    ast.Constant: Evaluator._constant,
+    ast.Name: Evaluator._name,
+    ast.Tuple: Evaluator._tuple,
+    ast.List: Evaluator._tuple,
+    ast.Dict: Evaluator._dict,
+    ast.BinOp: Evaluator._binary,
+    ast.UnaryOp: Evaluator._unary,
+    ast.BoolOp: Evaluator._logic,
+    ast.Compare: Evaluator._compare,
+    ast.IfExp: Evaluator._conditional,
+    ast.Lambda: Evaluator._lambda,
+    ast.Subscript: Evaluator._subscript,
+    ast.Attribute: Evaluator._attribute,
+    ast.Call: Evaluator._call,
+}

@@ -1,0 +1,229 @@
+"""Reads a file's top level: imports, constants, helpers and the signatures of functions."""
+
+from __future__ import annotations
+
+import ast
+import gc
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import Buffer, Expr, Function, Module, Var
+from loomtune.compiler.ir.builder import Builder
+from loomtune.compiler.ir.construct.promote import INDEX_WIDTHS, describe, element_type
+from loomtune.compiler.ir.key import replace_sizes
+from loomtune.compiler.script.declarations import Alias, BufferType
+from loomtune.compiler.script.expressions import PRELUDE
+from loomtune.compiler.script.source import Source, placed, read_source
+from loomtune.compiler.script.statements import StatementReader
+from loomtune.compiler.script.survey import RETURN, Survey
+from loomtune.compiler.script.values import Enumeration, Handle, Macro, Path, Symbol
+
+_LISTED_NOTICES = 20
+
+
+def parse(text: str | bytes, constants: Mapping[str, int] | None = None) -> Module:
+    """`constants` replace the values of names that the file assigns at its top level."""
+    # A syntax tree is millions of objects with no cycle among them: collecting as it grows would double the time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _ModuleReader(read_source(text), constants or {}).read()
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def select_function(module: Module, name: str | None) -> Function:
+    """Without a name: the only function, or else `main`."""
+    if name is None and len(module.functions) == 1:
+        return next(iter(module.functions.values()))
+    if (function := module.functions.get(name or "main")) is None:
+        problem = "has several functions, so name one" if name is None else f"has no function {name!r}"
+        raise RefusalError(f"the module {problem}: {', '.join(module.functions)}")
+    return function
+
+
+class _ModuleReader:
+    def __init__(self, source: Source, constants: Mapping[str, int]) -> None:
+        self._source = source
+        self._constants = constants
+        self._replaced: set[str] = set()
+        self._names: dict[str, Any] = dict(PRELUDE)
+        self._reader = StatementReader(Builder(), self._names)
+        self._functions: dict[str, Function] = {}
+        self._notices: list[str] = []
+
+    def read(self) -> Module:
+        self._suite(self._source.statements)
+        if unknown := sorted(self._constants.keys() - self._replaced):
+            raise RefusalError(f"the module has no constant named {', '.join(unknown)}")
+        if not self._functions:
+            skipped = f" ({self._notices[0]})" if self._notices else ""
+            raise RefusalError(f"the module has no @T.prim_func function at its top level or in a class{skipped}")
+        more = len(self._notices) - _LISTED_NOTICES
+        self._notices[_LISTED_NOTICES:] = [f"{more} more statements were skipped"] if more > 0 else []
+        return Module(self._functions, tuple(self._notices))
+
+    def _suite(self, body: list[ast.stmt]) -> None:
+        for stmt in body:
+            try:
+                self._statement(stmt)
+            except RefusalError as error:
+                raise placed(error, stmt) from None
+            except RecursionError:
+                raise placed(RefusalError("this is nested too deeply", code="limit"), stmt) from None
+
+    def _statement(self, stmt: ast.stmt) -> None:
+        if isinstance(stmt, ast.Import):
+            for alias in stmt.names:
+                dotted = alias.name if alias.asname else alias.name.partition(".")[0]
+                self._names[alias.asname or dotted] = _imported(dotted)
+        elif isinstance(stmt, ast.ImportFrom):
+            for alias in stmt.names:
+                self._names[alias.asname or alias.name] = _imported(f"{stmt.module}.{alias.name}")
+        elif isinstance(stmt, ast.FunctionDef):
+            self._definition(stmt)
+        elif isinstance(stmt, ast.ClassDef):
+            self._class(stmt)
+        elif isinstance(stmt, ast.Assign | ast.AnnAssign) and stmt.value is not None:
+            self._assign(stmt, stmt.targets if isinstance(stmt, ast.Assign) else [stmt.target], stmt.value)
+        elif not (isinstance(stmt, ast.Pass) or (isinstance(stmt, ast.Expr) and self._is_remark(stmt.value))):
+            self._skip(stmt, "it is not TVMScript")
+
+    def _is_remark(self, node: ast.expr) -> bool:
+        callee = self._reader.path(node.func) if isinstance(node, ast.Call) else None
+        return isinstance(node, ast.Constant) or callee in ("module_attrs", "module_global_infos")
+
+    def _skip(self, stmt: ast.stmt, reason: str) -> None:
+        """Whatever it might have assigned has no known value from here on."""
+        self._notices.append(f"line {stmt.lineno}: skipped a statement: {reason}")
+        for node in ast.walk(stmt):
+            changed = node.value if isinstance(node, ast.Subscript | ast.Attribute) else node
+            is_call_on_list = isinstance(node, ast.Attribute) and isinstance(changed, ast.Name)
+            if isinstance(changed, ast.Name) and (
+                isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+                or (is_call_on_list and isinstance(self._names.get(changed.id), tuple | dict))
+            ):
+                self._names[changed.id] = RefusalError(reason, stmt.lineno)
+
+    def _assign(self, stmt: ast.stmt, targets: list[ast.expr], node: ast.expr) -> None:
+        try:
+            value = self._reader.value(node)
+            for target in targets:
+                self._bind(target, value)
+        except RefusalError as error:
+            if error.code == "limit":
+                raise
+            self._skip(stmt, error.reason)
+
+    def _bind(self, target: ast.expr, value: object) -> None:
+        if isinstance(target, ast.Tuple | ast.List) and isinstance(value, tuple) and len(value) == len(target.elts):
+            for each, item in zip(target.elts, value, strict=True):
+                self._bind(each, item)
+        elif not isinstance(target, ast.Name):
+            raise RefusalError("it assigns something other than names")
+        elif target.id in self._constants:
+            self._replaced.add(target.id)
+            self._names[target.id] = self._constants[target.id]
+        else:
+            self._names[target.id] = value.value if isinstance(value, Alias) else value
+
+    def _class(self, node: ast.ClassDef) -> None:
+        if not any(self._reader.path(base) in ("Enum", "IntEnum") for base in node.bases):
+            self._suite(node.body)
+            return
+        members: dict[str, Any] = {}
+        for stmt in node.body:
+            if isinstance(stmt, ast.Assign) and isinstance(stmt.targets[0], ast.Name):
+                is_automatic = isinstance(stmt.value, ast.Call) and self._reader.path(stmt.value.func) == "auto"
+                previous = next(reversed(members.values()), 0)
+                number = (
+                    self._reader.operate(ast.Add(), previous, 1) if is_automatic else self._reader.value(stmt.value)
+                )
+                members[stmt.targets[0].id] = number
+        self._names[node.name] = Enumeration(members)
+
+    def _head(self, node: ast.expr | None) -> str | None:
+        """`Buffer` for `T.Buffer`, `T.Buffer(...)` and `T.Buffer[...]`."""
+        node = node.func if isinstance(node, ast.Call) else node.value if isinstance(node, ast.Subscript) else node
+        return node and self._reader.path(node)
+
+    def _definition(self, node: ast.FunctionDef) -> None:
+        marks = [self._head(decorator) for decorator in node.decorator_list]
+        takes_buffers = any(self._head(arg.annotation) in ("Buffer", "Tensor", "handle") for arg in node.args.args)
+        if "relax.function" in marks:
+            self._notices.append(f"line {node.lineno}: skipped the Relax function {node.name}")
+        elif "prim_func" in marks or "function" in marks or (takes_buffers and not {"macro", "inline"} & set(marks)):
+            if node.name in self._functions:
+                raise RefusalError(f"two functions are named {node.name}")
+            symbols = self._source.type_parameters.get(node.lineno, [])
+            self._functions[node.name] = _function(node, StatementReader(Builder(node.name), self._names), symbols)
+        elif set(marks) <= {"macro", "inline", "staticmethod"}:
+            self._names[node.name] = Macro(node, {})
+        else:
+            self._skip(node, f"the decorator of {node.name} is not @T.prim_func")
+
+
+def _imported(dotted: str) -> Path:
+    return reduce(Path.child, dotted.split("."), Path())
+
+
+def _function(node: ast.FunctionDef, reader: StatementReader, symbols: list[str]) -> Function:
+    builder, declarations = reader.builder, reader.declarations
+    if node.args.vararg or node.args.kwarg or node.args.kwonlyargs:
+        raise RefusalError("a function takes positional parameters only")
+    reader.survey = Survey(node)
+    for name in symbols:
+        reader.define(name, builder.symbol(name))
+    arguments = [*node.args.posonlyargs, *node.args.args]
+    if len({arg.arg for arg in arguments}) < len(arguments):
+        raise RefusalError(f"two parameters of {node.name} have one name")
+    reader.invents_symbols = True
+    # Parameters are not in scope in each other's types, and one may be named `T`. Scalars come first: they size others.
+    parameters = {}
+    for arg in sorted(arguments, key=lambda arg: isinstance(arg.annotation, ast.Call | ast.Subscript)):
+        try:
+            parameters[arg.arg] = value = _parameter(arg, reader, reader.survey)
+        except RefusalError as error:
+            raise placed(error, arg) from None
+        if isinstance(value, Var):
+            reader.define(arg.arg, value)
+    reader.invents_symbols = False
+    for name, value in parameters.items():
+        reader.define(name, value)
+    reader.suite(node.body, RETURN)
+    builder.params = []
+    for arg in arguments:
+        value = declarations.handles.get(arg.arg, parameters[arg.arg])
+        if value is None:
+            raise placed(RefusalError(f"the handle {arg.arg} is never given to T.match_buffer"), arg)
+        if isinstance(value, Buffer):
+            builder.params.append(value)
+    function = builder.finish()
+    fixed = {symbol: declarations.fixed[symbol] for symbol in function.symbols if symbol in declarations.fixed}
+    if any(not extent.variables.isdisjoint(fixed) for buffer in function.params for extent in buffer.shape):
+        raise RefusalError("a parameter is dense and row-major, with no offset", code="unsupported")
+    return replace_sizes(function, fixed)
+
+
+def _parameter(arg: ast.arg, reader: StatementReader, survey: Survey) -> Buffer | Handle | Expr:
+    if arg.annotation is None:
+        raise RefusalError(f"the parameter {arg.arg} needs a type, such as T.Buffer(shape, dtype)")
+    if reader.path(arg.annotation) == "handle":
+        reader.declarations.handles[arg.arg] = None
+        return Handle(arg.arg)
+    declared = reader.value(arg.annotation)
+    if isinstance(declared, BufferType):
+        return reader.declarations.parameter(arg.arg, declared)
+    if isinstance(declared, Path) and declared.name in ("int", "float"):
+        declared = f"{declared.name}32"
+    if not isinstance(declared, str):
+        raise RefusalError(
+            f"a parameter is a buffer, a handle or a scalar of a supported dtype, not {describe(declared)}"
+        )
+    if declared in INDEX_WIDTHS and arg.arg in survey.sizes:
+        return reader.symbol(Symbol(None, declared == "int64"), arg.arg)
+    reader.read_only.add(buffer := reader.builder.parameter(arg.arg, (), element_type(declared)))
+    return buffer

@@ -1,0 +1,73 @@
+"""From a file as people save or paste it to a syntax tree, with every position kept."""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import NamedTuple
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir.construct import limits
+
+# Python 3.11 does not know `def f[n](...)`.
+_TYPE_PARAMETERS = re.compile(r"\bdef[ \t]+\w+[ \t]*(\[[\w\s,:.]{0,4096}\][ \t]*\()")
+# Regions are derived, never read. Parsing them would take a third of the time.
+_REGIONS = re.compile(r"(\n[ \t]+)T\.(?:reads|writes)\(([^\n#;'\"\\]*)\)(?=\n)")
+_FIRST_CODE = re.compile(r"^([ \t]*)[^\s#]", re.MULTILINE)
+
+
+class Source(NamedTuple):
+    statements: list[ast.stmt]
+    # By the line of the `def`.
+    type_parameters: dict[int, list[str]]
+
+
+def read_source(text: str | bytes) -> Source:
+    limits.require(len(text), limits.SOURCE_BYTES, "the size of a module in bytes")
+    try:
+        text = text.decode() if isinstance(text, bytes) else text
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise RefusalError("the module is not UTF-8 text: save it as UTF-8", line, code="syntax") from None
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text, type_parameters = _lift_type_parameters(text)
+    text = _REGIONS.sub(lambda m: m[1] + "pass" if m[2].count("(") == m[2].count(")") else m[0], text)
+    first = _FIRST_CODE.search(text)
+    if first is None or not first[1]:
+        return Source(_syntax_tree(text, 0).body, type_parameters)
+    # An indented paste becomes the body of an `if`, which keeps columns and the insides of strings as they are.
+    wrapper, *rest = ast.increment_lineno(_syntax_tree("if 1:\n" + text, 1), -1).body
+    assert isinstance(wrapper, ast.If)
+    return Source(wrapper.body + rest, type_parameters)
+
+
+def _lift_type_parameters(text: str) -> tuple[str, dict[int, list[str]]]:
+    names: dict[int, list[str]] = {}
+    line, counted = 1, 0
+
+    def blank(match: re.Match[str]) -> str:
+        nonlocal line, counted
+        line, counted = line + text.count("\n", counted, match.start()), match.start()
+        names[line] = re.findall(r"[\[,]\s*(\w+)", match[1])
+        return match[0].removesuffix(match[1]) + "(" + re.sub(r"[^\n]", " ", match[1][1:])
+
+    return _TYPE_PARAMETERS.sub(blank, text), names
+
+
+def _syntax_tree(text: str, added_lines: int) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SyntaxError as error:
+        line = (error.lineno or text.count("\n", 0, max(text.find("\0"), 0)) + 1) - added_lines
+        raise RefusalError(f"not valid Python: {error.msg}", max(line, 1), error.offset or None, "syntax") from None
+    except ValueError as error:
+        raise RefusalError(f"not valid Python: {error}", code="syntax") from None
+    except (RecursionError, MemoryError):
+        raise RefusalError("the module is nested too deeply for Python's parser", code="limit") from None
+
+
+def placed(error: RefusalError, node: ast.stmt | ast.expr | ast.arg) -> RefusalError:
+    """The innermost node that an error passes gives it its position."""
+    if error.line is not None:
+        return error
+    return RefusalError(error.reason, node.lineno, node.col_offset + 1, error.code)
