@@ -1,0 +1,55 @@
+"""Rules match a function's structure, never its names, and span small spaces sized from the device's limits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from loomtune.compiler.ir import Function
+from loomtune.compiler.schedule import Schedule
+from loomtune.compiler.target import Target
+from loomtune.tuner.rules.chain import ChainRule
+from loomtune.tuner.rules.default import PlainRule, default_schedule
+from loomtune.tuner.rules.groups import adopt_prologues, group_stages
+from loomtune.tuner.rules.pointwise import FlatRule, StencilRule, TransposeRule
+from loomtune.tuner.rules.rule import Rule
+from loomtune.tuner.rules.stages import Sizes, inline_stages
+from loomtune.tuner.space import Option, Space
+
+__all__ = ["default_schedule", "search_space"]
+
+_GPU_RULES: list[type[Rule]] = [FlatRule, TransposeRule, StencilRule, ChainRule]
+_CPU_RULES: list[type[Rule]] = []
+
+# Of each rule's options, the space keeps this many, and none estimated this much slower than the rule's best.
+_MOST_OPTIONS = 400
+_WIDEST_RATIO = 3
+
+
+def search_space(function: Function, target: Target, sizes: Mapping[str, int] | None = None) -> Space:
+    """`sizes` are typical values of the symbolic sizes."""
+    start = Schedule(function)
+    numbers = Sizes(function, sizes)
+    stages = [] if function.is_handwritten else inline_stages(start, numbers)
+    groups = adopt_prologues(group_stages(stages, numbers), stages, function.params)
+    kinds = [*(_GPU_RULES if target.is_gpu else _CPU_RULES), PlainRule]
+    rules = [{kind.name: kind(start, group, target, numbers) for kind in kinds} for group in groups]
+
+    def schedule(choice: Sequence[Option]) -> Schedule:
+        result = start.copy()
+        for available, option in zip(rules, choice, strict=False):
+            available[option.rule].apply(result, option.knobs)
+        return result
+
+    parts = [_ranked(list(available.values())) for available in rules]
+    return Space(parts or [[Option("as written", {}, 0.0)]], schedule)
+
+
+def _ranked(rules: Sequence[Rule]) -> list[Option]:
+    options: list[Option] = []
+    for rule in rules:
+        if options and isinstance(rule, PlainRule):
+            break
+        distinct = {tuple(knobs.values()): Option(rule.name, knobs, estimate) for knobs, estimate in rule.options()}
+        own = sorted(distinct.values(), key=lambda option: option.estimate)[:_MOST_OPTIONS]
+        options += [option for option in own if option.estimate <= own[0].estimate * _WIDEST_RATIO]
+    return sorted(options, key=lambda option: option.estimate)

@@ -1,0 +1,292 @@
+"""The GPU rule for reductions and chains of them, such as sums, norms, softmax and matrix-vector products.
+
+Rows are dealt to blocks and threads. A row's columns are dealt to the lanes of a vector, to threads, to the blocks of a
+cluster, and to `parts` blocks whose results the last to finish combines. A row that is read more than once can stay in
+registers or shared memory in between.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import product as combinations
+from math import gcd, log2
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import Const, Load
+from loomtune.compiler.ir.dtypes import size_of
+from loomtune.compiler.ir.index import division_of
+from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
+from loomtune.tuner.rules.cost import LAUNCH_US, ROUND_TRIP_US, Footprint, streaming_time
+from loomtune.tuner.rules.groups import Member
+from loomtune.tuner.rules.pointwise import flat_schedule, lanes_of, streamed
+from loomtune.tuner.rules.rule import Knobs, Rule, ceil_div, fetch_first, launch, merged, powers_of_two, read_index
+from loomtune.tuner.rules.stages import traffic
+
+# Where a row waits between passes: the values of the knob "keep".
+READ_AGAIN, IN_REGISTERS, IN_SHARED = range(3)
+
+_WARP_US, _BLOCK_US, _CLUSTER_US, _LAST_BLOCK_US = 0.03, 0.15, 0.6, 1.6
+
+
+class ChainRule(Rule):
+    name = "chain"
+
+    @cached_property
+    def _passes(self) -> list[Member]:
+        return [member for member in self.group.members if member.columns or member.stage.is_reduction]
+
+    @cached_property
+    def _main(self) -> Load | None:
+        """The largest input, as the first stage that reads it does."""
+        reads = [load for stage in self.group.stages for load in stage.reads]
+        made = {load.buffer for stage in self.group.stages for load in stage.writes}
+        inputs = [load for load in reads if load.buffer not in made]
+        return max(inputs, key=lambda load: self.sizes.nbytes(load.buffer), default=None)
+
+    @cached_property
+    def _runs_across(self) -> bool:
+        """Whether neighbours in memory belong to different rows, as in a sum over the first axis."""
+        anchor = self.group.anchor
+        load = anchor.stage.largest_read(self.sizes)
+        if load is None or not anchor.rows or not anchor.columns:
+            return bool(anchor.rows)
+        return 0 < self.sizes.stride(load, anchor.rows[-1]) < self.sizes.stride(load, anchor.columns[-1])
+
+    @cached_property
+    def _fusions(self) -> list[tuple[Member, Member]]:
+        trial, found = self.start.copy(), []
+        heads = self.group.reductions[:1]
+        for member in self.group.reductions[1:]:
+            try:
+                trial.fuse_reductions(heads[-1].stage.handle(trial), member.stage.handle(trial))
+                found.append((heads[-1], member))
+            except RefusalError:
+                heads.append(member)
+        return found
+
+    def _inputs(self, member: Member) -> list[Load]:
+        rows = member.rows if not self.group.product else member.rows[-1:]
+        return streamed(member.stage, [*rows[-1:], *member.columns[-1:]] if member.columns else [])
+
+    @cached_property
+    def _element_bytes(self) -> float:
+        """What one point reads of the inputs that stream."""
+        points = self.sizes.points([*self.group.anchor.rows, *self.group.anchor.columns])
+        buffers = {load.buffer for member in self._passes for load in self._inputs(member)}
+        return sum(min(self.sizes.nbytes(buffer) / points, size_of(buffer.dtype)) for buffer in buffers) or 1
+
+    @cached_property
+    def _widest(self) -> int:
+        """The points that one widest access to the largest input serves."""
+        if self._main is None or not self._main.args:
+            return 1
+        packing = division_of(self._main.args[-1], "floordiv")
+        lanes = max(self.target.vector_bytes // size_of(self._main.dtype), 1)
+        return lanes * (packing[1] if packing and packing[1] <= 16 else 1)
+
+    def options(self) -> Iterator[tuple[Knobs, float]]:
+        anchor = self.group.anchor
+        if anchor.stage.reduction is None:
+            return
+        self._rows, self._columns = self.sizes.points(anchor.rows), self.sizes.points(anchor.columns)
+        self._traffic = traffic(self.group.stages, self.sizes)
+        self._work = sum(member.stage.work + 1 for member in self._passes)
+        for shape in self._across_shapes() if self._runs_across else self._along_shapes():
+            for rest in self._column_plans(shape):
+                for fused in (1, 0) if self._fusions else (0,):
+                    knobs = {**shape, **rest, "fused": fused}
+                    if (time := self._estimate(knobs)) < float("inf"):
+                        yield from (({**knobs, "overlap": overlap}, time - overlap / 2) for overlap in self.overlaps)
+
+    def _along_shapes(self) -> Iterator[dict[str, int]]:
+        anchor, widest, most = self.group.anchor, self._widest, self.target.threads_per_block
+        run = self.sizes.points(anchor.columns[-1:])
+        fitting = gcd(widest, run) if anchor.rows or anchor.columns[1:] else widest
+        vectors = {(fitting, 0), (max(fitting // 2, 1), 0)}
+        if fitting < widest and run >= 32 * widest and len(anchor.columns) == 1:
+            vectors.add((widest, 1))
+        is_shared = any(load.variables.isdisjoint(anchor.rows[-1:]) for load in anchor.stage.reads)
+        for vector, aligned in vectors:
+            needed = ceil_div(self._columns + aligned * (vector - 1), vector)
+            # Counts that cover the row with nearly no idle lanes, besides the powers of two.
+            snug = {ceil_div(needed, 32 * steps) * 32 for steps in (2, 4, 8)}
+            for threads in {
+                *powers_of_two(1, min(most, 2 * needed - 1)),
+                *(count for count in snug if 32 < count <= most),
+            }:
+                if threads * vector * self._element_bytes < min(32, self._columns * self._element_bytes / 2):
+                    continue
+                stacked = {max(min(total // threads, self._rows), 1) for total in (128, 256)}
+                each = (1, 2, 4) if (is_shared or needed <= threads) and not aligned else (1,)
+                for row_threads, rows in combinations(stacked, each):
+                    if row_threads * rows <= self._rows:
+                        yield {
+                            "row_threads": row_threads,
+                            "rows": rows,
+                            "threads": threads,
+                            "vector": vector,
+                            "aligned": aligned,
+                        }
+
+    def _across_shapes(self) -> Iterator[dict[str, int]]:
+        fitting = gcd(self._widest, self.sizes.points(self.group.anchor.rows[-1:]))
+        for rows in {fitting, max(fitting // 2, 1)}:
+            needed = ceil_div(self._rows, rows)
+            for row_threads in {min(count, needed) for count in powers_of_two(2, 256)}:
+                if row_threads * rows * self._element_bytes >= min(32, self._rows * self._element_bytes):
+                    totals = powers_of_two(128, self.target.threads_per_block)
+                    for threads in {min(max(total // row_threads, 1), self._columns) for total in totals}:
+                        yield {"row_threads": row_threads, "rows": rows, "threads": threads, "vector": 1, "aligned": 0}
+
+    def _column_plans(self, shape: Knobs) -> Iterator[dict[str, int]]:
+        target = self.target
+        steps = ceil_div(self._columns + shape["aligned"] * (shape["vector"] - 1), shape["threads"] * shape["vector"])
+        blocks = ceil_div(self._rows, shape["row_threads"] * shape["rows"])
+        is_starved = (
+            target.kind == "cuda" and blocks < 4 * target.processors and shape["threads"] * shape["row_threads"] >= 128
+        )
+        is_static = all(isinstance(axis.extent, Const) for axis in self.group.anchor.columns)
+        step_bytes = shape["vector"] * shape["rows"] * self._element_bytes
+        for cluster in powers_of_two(1, min(target.largest_cluster, steps)):
+            each = ceil_div(steps, cluster)
+            if self._passes[1:] and is_static and each <= 64 and (cluster == 1 or each * step_bytes >= 32):
+                for keep in (IN_REGISTERS, IN_SHARED) if each * step_bytes >= 64 else (IN_REGISTERS,):
+                    yield {"cluster": cluster, "parts": 1, "unroll": each, "keep": keep}
+            if cluster > 1 and not is_starved:
+                continue
+            fills = (
+                {max(target.processors * waves // blocks, 1) for waves in (1, 2, 4, 8)}
+                if is_starved and cluster == 1
+                else ()
+            )
+            for parts in {1, *fills}:
+                for unroll in {
+                    min(count, ceil_div(each, parts)) for count in (2, 4, 8, 16) if 16 <= count * step_bytes <= 256
+                }:
+                    if (parts - 1) * unroll < each:
+                        yield {"cluster": cluster, "parts": parts, "unroll": unroll, "keep": READ_AGAIN}
+
+    def _estimate(self, knobs: Knobs) -> float:
+        target, keep, parts, cluster = self.target, knobs["keep"], knobs["parts"], knobs["cluster"]
+        threads, held = knobs["threads"] * knobs["row_threads"], knobs["unroll"] * knobs["vector"] * knobs["rows"]
+        blocks = ceil_div(self._rows, knobs["row_threads"] * knobs["rows"]) * parts * cluster
+        trips = ceil_div(
+            self._columns + knobs["aligned"], knobs["unroll"] * knobs["vector"] * knobs["threads"] * parts * cluster
+        )
+        reductions = len(self.group.reductions) - knobs["fused"] * len(self._fusions)
+        passes = 1 if keep else reductions + len(self.group.wide)
+        data = held * self._element_bytes
+        registers = (
+            24
+            + 3 * knobs["rows"]
+            + (0 if keep == IN_SHARED else int(max(data / 4, held * (passes < len(self._passes)))))
+        )
+        footprint = Footprint(threads, registers, int(data * threads) if keep == IN_SHARED else 0)
+        if held > 256 or (knobs["fused"] and keep and cluster == 1 and knobs["threads"] <= 32):
+            return float("inf")
+        ladder = _WARP_US * log2(knobs["threads"]) + _BLOCK_US * (knobs["threads"] > 32 or self._runs_across)
+        latency = passes * trips * ROUND_TRIP_US + reductions * (ladder + _CLUSTER_US * (cluster > 1))
+        each = trips * (held * (self._work + knobs["fused"] + (keep == IN_SHARED)) + knobs["unroll"] * 4 * passes)
+        each += 20 + len(self.group.reductions) * knobs["rows"] * log2(knobs["threads"] * cluster) * (
+            3 + 5 * knobs["fused"]
+        )
+        latency += each * max(threads / 128, 4) / 1750
+        inputs = self._rows * self._columns * self._element_bytes
+        in_flight = min(blocks, footprint.resident_blocks(target) * target.processors) / blocks * inputs
+        again = 0.35 if (inputs if parts > 1 else in_flight) < target.cache_bytes / 2 else 1
+        segment = (knobs["row_threads"] * knobs["rows"] if self._runs_across else self._columns) * self._element_bytes
+        moved = (self._traffic + (passes - 1) * inputs * again) * (1 + (12 / segment if self._runs_across else 0))
+        if product := self.group.product:
+            moved += inputs * self.sizes.points(product.left) / knobs["rows"] / 2
+        time = streaming_time(target, footprint, blocks, moved, each * threads * blocks, latency)
+        if parts > 1:
+            time += (
+                reductions * (_LAST_BLOCK_US + ceil_div(parts, 8 * knobs["threads"]) * 0.4) + (passes - 1) * LAUNCH_US
+            )
+        return time
+
+    def apply(self, schedule: Schedule, knobs: Knobs) -> None:
+        self.inline_prologues(schedule)
+        members = list(self.group.members)
+        for first, second in self._fusions if knobs["fused"] else ():
+            schedule.fuse_reductions(first.stage.handle(schedule), second.stage.handle(schedule))
+            members.remove(second)
+        if knobs["parts"] == 1:
+            return self._kernel(schedule, members, knobs)
+        # Only the last block knows a row's result, so whatever needs it for every column is another kernel.
+        while members:
+            count = 1
+            if members[0].stage.is_reduction:
+                while members[count:] and members[count] not in self._passes:
+                    count += 1
+                self._kernel(schedule, members[:count], knobs)
+            else:
+                lanes = gcd(
+                    lanes_of(members[0].stage, self.target, self.sizes),
+                    self.sizes.points(members[0].stage.spatial[-1:]),
+                )
+                plan = {"vector": lanes, "unroll": 2, "threads": 256, "overlap": knobs["overlap"]}
+                flat_schedule(schedule, members[0].stage, plan)
+            members = members[count:]
+        return None
+
+    def _kernel(self, schedule: Schedule, members: Sequence[Member], knobs: Knobs) -> None:
+        row_loop = merged(schedule, [self._nest(schedule, member, knobs) for member in members])
+        cached = set()
+        for member in members if knobs["keep"] else ():
+            reads = [load for load in self._inputs(member) if load.buffer not in cached]
+            cached |= {load.buffer for load in reads}
+            scope = "shared" if knobs["keep"] == IN_SHARED else "local"
+            for cache in fetch_first(schedule, row_loop, member.stage.handle(schedule), reads, scope):
+                if scope == "shared" and self.target.capability >= 80:
+                    schedule.tensorize(schedule.get_loops(cache)[-1], "cp.async")
+        block, thread = schedule.split(row_loop, [None, knobs["row_threads"]])
+        launch(schedule, block, knobs, "blockIdx.y" if knobs["parts"] > 1 and not self._runs_across else "blockIdx.x")
+        schedule.bind(thread, "threadIdx.x" if self._runs_across else "threadIdx.y")
+
+    def _nest(self, schedule: Schedule, member: Member, knobs: Knobs) -> LoopHandle:
+        """Tiles one member, and gives its loop over the threads' shares of the rows."""
+        stage, across = member.stage, self._runs_across
+        thread_axis = "threadIdx.y" if across else "threadIdx.x"
+        if member not in self._passes:
+            share, row = schedule.split(stage.arrange(schedule, member.rows)[0], [None, knobs["rows"]])
+            schedule.vectorize(row)
+            return share
+        block = stage.handle(schedule)
+        rows, columns = stage.arrange(schedule, member.rows, member.columns)
+        if knobs["aligned"]:
+            with suppress(ValueError):
+                assert self._main is not None
+                columns = schedule.align(columns, block, read_index(schedule, block, self._main), knobs["vector"])
+        share, row = schedule.split(rows, [None, knobs["rows"]])
+        factors = [knobs[name] for name in ("parts", "unroll", "cluster", "threads", "vector")]
+        trip, part, step, rank, thread, lane = schedule.split(columns, [None, *factors])
+        schedule.reorder(part, rank, thread, trip, step, *((lane, row) if across else (row, lane)))
+        if knobs["parts"] > 1:
+            block = self._split_over_blocks(schedule, member, part, knobs)
+            share, part, rank, thread, trip, step, *inner = schedule.get_loops(block)
+            lane, row = inner if across else inner[::-1]
+            schedule.bind(part, "blockIdx.y" if across else "blockIdx.x")
+        if knobs["cluster"] > 1:
+            schedule.bind(rank, "cluster")
+        schedule.bind(thread, thread_axis)
+        schedule.unroll(step)
+        schedule.unroll(lane if across else row)
+        schedule.vectorize(row if across else lane)
+        if not knobs["keep"]:
+            fetch_first(schedule, trip, block, self._inputs(member))
+        return share
+
+    def _split_over_blocks(self, schedule: Schedule, member: Member, part: LoopHandle, knobs: Knobs) -> BlockHandle:
+        across = self._runs_across
+        partial = schedule.rfactor(part, 0 if across else -1, combine="last_block")
+        *_, part, row = schedule.get_loops(member.stage.handle(schedule))
+        step, thread = schedule.split(part, [None, knobs["threads"]])
+        schedule.reorder(thread, step, row)
+        schedule.bind(thread, "threadIdx.y" if across else "threadIdx.x")
+        if ceil_div(knobs["parts"], knobs["threads"]) <= 32:
+            schedule.unroll(step)
+        schedule.vectorize(row)
+        return partial

@@ -1,0 +1,49 @@
+"""A rough model of a GPU kernel's time. It only orders candidates: measurement decides among them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from loomtune.compiler.target import Target
+
+LAUNCH_US = 1.5
+# Device memory's latency under load.
+ROUND_TRIP_US = 0.8
+MOST_REGISTERS = 255
+_MOST_BLOCKS_PER_PROCESSOR = 32
+_RESERVED_SHARED_BYTES = 1024
+# How much more than its share of the bandwidth one multiprocessor can draw.
+_BURST = 1.3
+
+
+class Footprint(NamedTuple):
+    threads: int
+    registers: int = 32
+    shared_bytes: int = 0
+
+    def resident_blocks(self, target: Target) -> int:
+        """How many blocks one multiprocessor holds; 0 if not even one."""
+        if self.registers > MOST_REGISTERS or self.threads > target.threads_per_block:
+            return 0
+        threads = -(-self.threads // 32) * 32
+        return min(
+            _MOST_BLOCKS_PER_PROCESSOR,
+            target.threads_per_processor // threads,
+            target.registers_per_processor // (threads * -(-self.registers // 8) * 8),
+            (target.shared_bytes_per_block + _RESERVED_SHARED_BYTES) // (self.shared_bytes + _RESERVED_SHARED_BYTES),
+        )
+
+
+def streaming_time(
+    target: Target, footprint: Footprint, blocks: int, traffic: float, instructions: float, latency_us: float
+) -> float:
+    """`instructions` counts all threads', and `latency_us` is how long one block would take on an idle device."""
+    resident = footprint.resident_blocks(target)
+    if not resident:
+        return float("inf")
+    share = -(-blocks // target.processors) * target.processors / blocks
+    memory = traffic / target.bytes_per_second * 1e6 * max(share / _BURST, 1 + (share - 1) / 4)
+    issue = instructions / (target.float32_flops / 2) * 1e6 * share
+    waves = -(-blocks // (resident * target.processors))
+    dispatch = blocks / target.processors * 0.08
+    return LAUNCH_US + float(sum(part**3 for part in (memory, issue, waves * latency_us, dispatch)) ** (1 / 3))

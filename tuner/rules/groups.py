@@ -1,0 +1,158 @@
+"""Gathers stages into groups that could be one kernel, by their index structure alone.
+
+A group forms around a reduction, its anchor. The anchor's spatial axes are the group's rows and its reduce axes the
+columns. Other members are reductions of the same shape, stages with a point for each row and column, and stages with a
+point for each row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from loomtune.compiler.ir import Buffer, Call, Expr, Load, Var
+from loomtune.compiler.ir.build import product
+from loomtune.compiler.ir.dtypes import is_integer
+from loomtune.compiler.ir.traverse import loads
+from loomtune.tuner.rules.stages import Sizes, Stage, consumers_of
+
+# With less reuse of either operand than this, a sum of products is just a reduction.
+_LEAST_REUSE = 2
+
+
+@dataclass
+class Member:
+    stage: Stage
+    # In the anchor's order.
+    rows: list[Var]
+    columns: list[Var]
+
+
+@dataclass
+class Product:
+    """The anchor as `result[batch, left, right] += a[batch, left, depth] * b[batch, right, depth]`."""
+
+    a: Expr
+    b: Expr
+    batch: list[Var]
+    left: list[Var]
+    right: list[Var]
+
+
+@dataclass
+class Group:
+    # In program order.
+    members: list[Member]
+    anchor: Member
+    product: Product | None = None
+    # Stages that only this group's reductions read, many times over: padding, casts, dequantisation.
+    prologues: list[Stage] = field(default_factory=list)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [*self.prologues, *(member.stage for member in self.members)]
+
+    @property
+    def reductions(self) -> list[Member]:
+        return [member for member in self.members if member.stage.is_reduction]
+
+    @property
+    def wide(self) -> list[Member]:
+        """The members that have a point for each row and column, other than reductions."""
+        return [member for member in self.members if member.columns and not member.stage.is_reduction]
+
+
+def product_of(stage: Stage, sizes: Sizes) -> Product | None:
+    if not stage.reduced or stage.reduction is None or stage.reduction.reducer.name != "sum":
+        return None
+    term = stage.reduction.values[0]
+    while isinstance(term, Call) and term.op == "cast" and not is_integer(term.dtype):
+        term = term.args[0]
+    if not isinstance(term, Call) or term.op != "mul" or not all(loads(side) for side in term.args):
+        return None
+    a, b = term.args
+    if stage.spatial and stage.spatial[-1] not in b.variables:
+        a, b = b, a
+    batch = [axis for axis in stage.spatial if axis in a.variables and axis in b.variables]
+    left = [axis for axis in stage.spatial if axis not in b.variables]
+    right = [axis for axis in stage.spatial if axis not in batch and axis not in left]
+    return Product(a, b, batch, left, right) if min(map(sizes.points, (left, right))) >= _LEAST_REUSE else None
+
+
+def group_stages(stages: Sequence[Stage], sizes: Sizes) -> list[Group]:
+    groups: list[Group] = []
+    for stage in stages:
+        last = groups[-1] if groups else None
+        if last and last.anchor.stage.reduction and (member := _join(stage, last, sizes)):
+            last.members.append(member)
+            continue
+        anchor = Member(stage, stage.spatial, stage.in_memory_order(stage.reduced, sizes))
+        group = Group([anchor], anchor, product_of(stage, sizes))
+        while stage.reduction and groups and not groups[-1].reductions:
+            earlier = groups[-1].anchor.stage
+            if consumers_of(earlier, group.stages) or not (member := _join(earlier, group, sizes)):
+                break
+            group.members.insert(0, member)
+            groups.pop()
+        groups.append(group)
+    return groups
+
+
+def adopt_prologues(groups: list[Group], stages: Sequence[Stage], params: Sequence[Buffer]) -> list[Group]:
+    kept = []
+    for group in groups:
+        stage = group.anchor.stage
+        readers = consumers_of(stage, stages)
+        owners = [other for other in groups if readers and set(readers) <= {each.stage for each in other.reductions}]
+        if owners and not stage.is_reduction and not any(load.buffer in params for load in stage.writes):
+            owners[0].prologues.append(stage)
+        else:
+            kept.append(group)
+    return kept
+
+
+def _join(stage: Stage, group: Group, sizes: Sizes) -> Member | None:
+    anchor = group.anchor
+    made = {load.buffer for member in group.members for load in member.stage.writes}
+    rows: dict[int, Var] = {}
+    columns: dict[int, Var] = {}
+    for load in stage.reads:
+        for member in group.members:
+            for theirs in (*member.stage.writes, *member.stage.reads):
+                if theirs.buffer is load.buffer:
+                    is_aligned = _match(theirs, load, member.rows, rows)
+                    _match(theirs, load, member.columns, columns)
+                    if load.buffer in made and theirs in member.stage.writes and not is_aligned:
+                        return None
+    if not rows and not columns and not any(load.buffer in made for load in stage.reads):
+        return None
+    for position, row in enumerate(anchor.rows):
+        spare = [axis for axis in stage.spatial if axis not in rows.values() and axis.extent is row.extent]
+        if position not in rows and spare and stage.is_reduction:
+            rows[position] = spare[0]
+    ordered = [rows[position] for position in sorted(rows)]
+    if [axis.extent for axis in ordered] != [row.extent for row in anchor.rows] or len(set(ordered)) < len(ordered):
+        return None
+    rest = [axis for axis in (*stage.spatial, *stage.reduced) if axis not in ordered]
+    if not set(ordered) <= set(stage.spatial) or (
+        stage.is_reduction and (not stage.reduction or rest != stage.reduced)
+    ):
+        return None
+    if rest or stage.is_reduction:
+        extents = [product(axis.extent for axis in axes if axis.extent) for axes in (rest, anchor.columns)]
+        if extents[0] is not extents[1] or (product_of(stage, sizes) is None) != (group.product is None):
+            return None
+    if set(columns.values()) == set(rest) and len(columns) == len(rest):
+        rest = [columns[position] for position in sorted(columns)]
+    return Member(stage, ordered, rest)
+
+
+def _match(theirs: Load, ours: Load, axes: Sequence[Var], found: dict[int, Var]) -> bool:
+    """Notes which of our axes stand where theirs do. False if one of theirs has no single counterpart."""
+    is_aligned = True
+    for their_index, our_index in zip(theirs.args, ours.args, strict=True):
+        if isinstance(their_index, Var) and their_index in axes:
+            is_aligned &= (
+                isinstance(our_index, Var) and found.setdefault(axes.index(their_index), our_index) is our_index
+            )
+    return is_aligned

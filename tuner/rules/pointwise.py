@@ -1,0 +1,238 @@
+"""GPU rules for work with many outputs and little to do for each: elementwise stages, transposes and stencils."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product as combinations
+from math import gcd, prod
+
+from loomtune.compiler.ir import Const, Load, Var
+from loomtune.compiler.ir.dtypes import size_of
+from loomtune.compiler.ir.index import terms_of
+from loomtune.compiler.schedule import Schedule
+from loomtune.compiler.target import Target
+from loomtune.tuner.rules.cost import ROUND_TRIP_US, Footprint, streaming_time
+from loomtune.tuner.rules.rule import Knobs, Rule, ceil_div, fetch_first, launch, merged, powers_of_two, read_index
+from loomtune.tuner.rules.stages import Sizes, Stage, traffic
+
+# A reduction up to this long is unrolled within one thread.
+_LONGEST_WINDOW = 128
+
+
+def lanes_of(stage: Stage, target: Target, sizes: Sizes) -> int:
+    """The elements in one widest access to the largest operand."""
+    largest = max([*stage.writes, *stage.reads], key=lambda load: sizes.nbytes(load.buffer))
+    return max(target.vector_bytes // size_of(largest.dtype), 1)
+
+
+def streamed(stage: Stage, axes: list[Var]) -> list[Load]:
+    """The reads that touch a new element at every point."""
+    return [load for load in stage.reads if axes and load.variables.issuperset(axes)]
+
+
+def flat_schedule(schedule: Schedule, stage: Stage, knobs: Knobs) -> None:
+    (points,) = stage.arrange(schedule, stage.spatial)
+    block, step, thread, lane = schedule.split(points, [None, knobs["unroll"], knobs["threads"], knobs["vector"]])
+    schedule.reorder(thread, step)
+    launch(schedule, block, knobs)
+    schedule.bind(thread, "threadIdx.x")
+    schedule.unroll(step)
+    schedule.vectorize(lane)
+    if knobs["unroll"] > 1:
+        fetch_first(schedule, thread, stage.handle(schedule), streamed(stage, stage.spatial))
+
+
+class FlatRule(Rule):
+    name = "flat"
+
+    def options(self) -> Iterator[tuple[Knobs, float]]:
+        stage, sizes = self.group.anchor.stage, self.sizes
+        if stage.is_reduction:
+            return
+        points, moved, widest = (
+            sizes.points(stage.spatial),
+            traffic([stage], sizes),
+            lanes_of(stage, self.target, sizes),
+        )
+        row = sizes.points(stage.spatial[-1:])
+        is_flat = all(load.args == stage.writes[0].args for load in stage.reads)
+        is_strided = any(sizes.stride(load, stage.spatial[-1]) > 8 for load in streamed(stage, stage.spatial))
+        vectors = {widest, max(widest // 2, 1), gcd(widest, row), 1}
+        for vector, unroll, threads, overlap in combinations(vectors, (1, 2, 4, 8), (128, 256, 512), self.overlaps):
+            per_thread = vector * unroll
+            indexing = 2 if is_flat else 8 * len(stage.spatial)
+            instructions = points * (stage.work + 1 + (indexing + 4) / (vector if is_flat or row % vector == 0 else 1))
+            footprint = Footprint(threads, 20 + per_thread * len(stage.reads) * 4 // widest)
+            blocks = ceil_div(points, threads * per_thread)
+            time = streaming_time(self.target, footprint, blocks, moved * (1 + is_strided), instructions, ROUND_TRIP_US)
+            if per_thread <= 4 * widest and time < float("inf"):
+                yield {"vector": vector, "unroll": unroll, "threads": threads, "overlap": overlap}, time - overlap / 2
+
+    def apply(self, schedule: Schedule, knobs: Knobs) -> None:
+        flat_schedule(schedule, self.group.anchor.stage, knobs)
+
+
+class TransposeRule(Rule):
+    """Inputs that run along another axis than the output go through a shared tile, so both sides are contiguous."""
+
+    name = "transpose"
+
+    def _crossing(self) -> tuple[Var | None, list[Load]]:
+        stage = self.group.anchor.stage
+        found = [
+            (load.args[-1], load)
+            for load in streamed(stage, stage.spatial[-1:])
+            if load.args[-1] in stage.spatial[:-1] and all(isinstance(index, Var | Const) for index in load.args)
+        ]
+        if stage.is_reduction or not found or not isinstance(axis := found[0][0], Var):
+            return None, []
+        return axis, [load for along, load in found if along is axis]
+
+    def _run(self, axis: Var, load: Load) -> list[Var]:
+        """The axes that end at `axis` and are adjacent in both the input and the output."""
+        spatial, run = self.group.anchor.stage.spatial, [axis]
+        while (
+            min(ours := spatial.index(run[0]), theirs := load.args.index(run[0]))
+            and spatial[ours - 1] is load.args[theirs - 1]
+        ):
+            run.insert(0, spatial[ours - 1])
+        return run
+
+    def options(self) -> Iterator[tuple[Knobs, float]]:
+        axis, reads = self._crossing()
+        if axis is None:
+            return
+        stage, sizes = self.group.anchor.stage, self.sizes
+        height, width = (sizes.points(self._run(end, reads[0])) for end in (axis, stage.spatial[-1]))
+        widest, size = lanes_of(stage, self.target, sizes), size_of(reads[0].dtype)
+        tall, wide = (
+            [side for side in powers_of_two(2, 1024) if side < 2 * extent and side >= min(extent, 32)]
+            for extent in (height, width)
+        )
+        for down, across, threads, overlap in combinations(tall, wide, (128, 256, 512), self.overlaps):
+            for load_lanes, store_lanes in {(gcd(widest, height), gcd(widest, width)), (1, 1)}:
+                if not 2 * max(load_lanes, store_lanes) <= down * across // threads <= 64:
+                    continue
+                blocks = (
+                    sizes.points(stage.spatial) // (height * width) * ceil_div(height, down) * ceil_div(width, across)
+                )
+                footprint = Footprint(threads, 24 + down * across // threads, down * across * size * len(reads))
+                instructions = blocks * down * across * (stage.work + 4 + 4 / load_lanes + 4 / store_lanes)
+                moved = traffic([stage], sizes) * (1 + 8 / size / down + 8 / size / across)
+                time = streaming_time(self.target, footprint, blocks, moved, instructions, ROUND_TRIP_US + 0.3)
+                knobs = {"down": down, "across": across, "threads": threads, "load_lanes": load_lanes}
+                if time < float("inf"):
+                    yield {**knobs, "store_lanes": store_lanes, "overlap": overlap}, time - overlap / 2
+
+    def apply(self, schedule: Schedule, knobs: Knobs) -> None:
+        stage = self.group.anchor.stage
+        axis, reads = self._crossing()
+        assert axis is not None
+        tall, wide = self._run(axis, reads[0]), self._run(stage.spatial[-1], reads[0])
+        others = [each for each in stage.spatial if each not in (*tall, *wide)]
+        rest, rows, columns = stage.arrange(schedule, others, tall, wide)
+        (top, down), (side, across) = (
+            schedule.split(rows, [None, knobs["down"]]),
+            schedule.split(columns, [None, knobs["across"]]),
+        )
+        schedule.reorder(side, down)
+        tile, block = schedule.fuse(rest, top, side), stage.handle(schedule)
+        nests = [((down, across), knobs["store_lanes"])]
+        for load in reads:
+            cache = schedule.cache_under(tile, block, read_index(schedule, block, load), "shared")
+            first, second = schedule.get_loops(cache)[-2:]
+            schedule.reorder(second, first)
+            # An odd number of words between rows spreads a column over all the banks.
+            word = max(4 // size_of(load.dtype), 1)
+            schedule.storage_align(cache, 0, load.args.index(tall[0]) - 1, 2 * word, word)
+            nests.append(((second, first), knobs["load_lanes"]))
+        for loops, lanes in nests:
+            step, thread, lane = schedule.split(schedule.fuse(*loops), [None, knobs["threads"], lanes])
+            schedule.unroll(step)
+            schedule.bind(thread, "threadIdx.x")
+            schedule.vectorize(lane)
+        launch(schedule, tile, knobs)
+
+
+class StencilRule(Rule):
+    """Each thread makes a small tile of outputs, and reads their overlapping windows once, into registers."""
+
+    name = "stencil"
+
+    def _sliding(self) -> list[Var]:
+        """Up to two spatial axes, other than the innermost, along which windows overlap."""
+        stage = self.group.anchor.stage
+        moving = {
+            var
+            for load in stage.reads
+            for index in load.args
+            if len(terms_of(index)[0]) > 1 or (terms_of(index)[1] and not stage.reduced)
+            for var in index.variables
+        }
+        return [axis for axis in stage.spatial[:-1] if axis in moving][-2:]
+
+    def options(self) -> Iterator[tuple[Knobs, float]]:
+        group, sizes = self.group, self.sizes
+        stage, sliding = group.anchor.stage, self._sliding()
+        window = sizes.points(stage.reduced)
+        is_known = all(isinstance(axis.extent, Const) for axis in stage.reduced)
+        if (
+            not stage.spatial
+            or group.wide
+            or window > _LONGEST_WINDOW
+            or not is_known
+            or not (stage.is_reduction or sliding)
+        ):
+            return
+        points, widest = sizes.points(stage.spatial), lanes_of(group.members[-1].stage, self.target, sizes)
+        extents = [sizes.of(axis.extent) for axis in (*sliding, stage.spatial[-1])]
+        sides = [
+            [side for side in (1, 2, 3, 4, 7, 8) if extent % side == 0 or side in (2, 4)] for extent in extents[:-1]
+        ]
+        halo = (window if stage.reduced else len(stage.reads)) ** (1 / max(len(sliding), 1)) - 1 if sliding else 0
+        vectors = {gcd(lanes, extents[-1]) for lanes in powers_of_two(1, widest)}
+        for tile, vector, threads, overlap in combinations(combinations(*sides), vectors, (128, 256), self.overlaps):
+            outputs = prod(tile) * vector
+            fetched = prod(side + halo for side in tile) if sliding else window
+            footprint = Footprint(threads, int(24 + outputs + min(fetched * vector * 4 / widest, 128)))
+            padding = prod(ceil_div(extent, side) * side / extent for extent, side in zip(extents, tile, strict=False))
+            each = window * min(stage.work, 2) + (60 + fetched * (6 + vector) + window * (1 + vector)) / outputs
+            blocks = ceil_div(int(points * padding), threads * outputs)
+            time = streaming_time(
+                self.target,
+                footprint,
+                blocks,
+                traffic(group.stages, sizes),
+                points * padding * each,
+                1.5 * ROUND_TRIP_US,
+            )
+            if outputs * window <= 1024 and time < float("inf"):
+                knobs = dict(zip(("first", "second"), (*tile, 1, 1), strict=False))
+                yield {**knobs, "vector": vector, "threads": threads, "overlap": overlap}, time - overlap / 2
+
+    def apply(self, schedule: Schedule, knobs: Knobs) -> None:
+        anchor = self.group.anchor
+        factors = dict(zip(self._sliding(), (knobs["first"], knobs["second"]), strict=False))
+        factors[anchor.rows[-1]] = knobs["vector"]
+        tiles = []
+        for member in self.group.members:
+            loops = member.stage.arrange(schedule, *([axis] for axis in (*member.rows, *member.columns)))
+            outer, inner, reducing = [], [], loops[len(member.rows) :]
+            for axis, loop in zip(anchor.rows, loops, strict=False):
+                first, *second = schedule.split(loop, [None, factors[axis]]) if axis in factors else [loop]
+                outer.append(first)
+                inner += second
+            schedule.reorder(*outer, *inner[:-1], *reducing, inner[-1])
+            for loop in (*inner[:-1], *reducing):
+                schedule.unroll(loop)
+            schedule.vectorize(inner[-1])
+            tiles.append(schedule.fuse(*outer))
+        tile = merged(schedule, tiles)
+        for stage in self.group.prologues:
+            cache = stage.handle(schedule)
+            schedule.compute_at(cache, tile, preserve_unit_loops=True)
+            schedule.set_scope(cache, 0, "local")
+            schedule.vectorize(schedule.get_loops(cache)[-1])
+        block, thread = schedule.split(tile, [None, knobs["threads"]])
+        launch(schedule, block, knobs)
+        schedule.bind(thread, "threadIdx.x")
