@@ -135,7 +135,9 @@ class Builder:
         annotations: Annotations | None = None,
     ) -> Buffer:
         buffer = self._buffer(name, shape, dtype, scope)
-        if (self.grid is None and self.frames.depth == 1 and not annotations) or (self.grid is not None and buffer.scope == "global"):
+        if (self.grid is None and self.frames.depth == 1 and not annotations) or (
+            self.grid is not None and buffer.scope == "global"
+        ):
             self._temporaries.append(buffer)
         else:
             self.frames.place(Allocate(buffer, annotations or {}))
@@ -146,13 +148,13 @@ class Builder:
         return pure_function(canonical_name(name)) is not None or name in DEVICE_CALLS
 
     def call(self, name: str, /, *args: object, **keywords: object) -> Any:
-        """What `T.<name>(...)` means in TVMScript, such as `call("exp", x)` or `call("cuda.atomic_add", ptr, 1)`."""
+        """What `T.<name>(...)` means in TVMScript: `call("exp", x)`, `call("cuda.atomic_add", ptr, 1)`."""
         if (function := pure_function(canonical_name(name))) is not None:
             return invoke(f"T.{name}", function, (self.types, *args), keywords)
         if name not in DEVICE_CALLS:
             raise RefusalError(f"T.{name} is not supported", code="unsupported")
         self._uses_device = True
-        call = invoke(f"T.{name}", DEVICE_CALLS[name], args, keywords)
+        call = self.lazily(lambda: invoke(f"T.{name}", DEVICE_CALLS[name], args, keywords))
         if isinstance(call, Call) and call.op in TRANSFERS:
             call = self._confine_transfer(call)
         return call if call.is_pure else self.frames.perform(call)
@@ -344,6 +346,8 @@ class Builder:
             raise RefusalError(f"two parameters of {self.name} have one name")
         bare = [extent for buffer in self.params for extent in buffer.shape if isinstance(extent, Var)]
         symbols = dict.fromkeys([*bare, *(var for var in self._symbols.values() if var in self.frames.used)])
+        if shared := {buffer.name for buffer in self.params} & {symbol.name for symbol in symbols}:
+            raise RefusalError(f"{min(shared)} names both a parameter and a symbolic size")
         return Function(
             self.name,
             tuple(self.params),

@@ -55,7 +55,8 @@ class _Fingerprint:
             assert isinstance(expr, Call), f"{expr} is not declared"
             is_product = expr.op == "mul" and expr.dtype == INDEX
             args = sorted(map(self.expr, factors_of(expr))) if is_product else [self.expr(arg) for arg in expr.args]
-            text = f"{expr.op} {expr.dtype} {args}"
+            # The parser makes a select lazy where an access needs it, so the two are one spelling.
+            text = f"{'select' if expr.op == 'if_then_else' else expr.op} {expr.dtype} {args}"
         known = self._known[expr] = _digest(text)
         return known
 

@@ -254,6 +254,11 @@ class Declarations:
             raise RefusalError("this assertion is false")
         self.builder.evaluate(test)
 
+    def let(self, value: object, type_annotation: object = None) -> Alias:
+        return Alias(
+            self.builder.let("value", value, None if type_annotation is None else element_type(type_annotation))
+        )
+
     def launch_thread(self, thread: object, extent: object) -> Scope[Expr]:
         axis = thread.axis if isinstance(thread, Thread) else text(thread, "a thread axis")
         scope = self.builder.loop("thread", extent, thread=axis)
@@ -313,6 +318,7 @@ def _symbol(_: Declarations, name: object, dtype: object = "int32", **ignored: o
 _FORMS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Buffer", "Tensor", "buffer", "buffer_decl"), Declarations.buffer_type),
     **dict.fromkeys(("alloc_buffer", "sblock_alloc_buffer", "decl_buffer"), Declarations.alloc_buffer),
+    **dict.fromkeys(("LetStmt", "Bind", "bind"), Declarations.let),
     **dict.fromkeys(("block", "sblock"), Declarations.block),
     **dict.fromkeys(("block_attr", "sblock_attr"), Declarations.block_attr),
     **dict.fromkeys(("assume", "Assert", "static_assert"), Declarations.assume),

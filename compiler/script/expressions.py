@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,8 @@ from loomtune.compiler.ir.construct import limits
 from loomtune.compiler.ir.construct.calls import canonical_name, invoke
 from loomtune.compiler.ir.construct.promote import Long, as_index, condition, convert, describe, integer, scalar
 from loomtune.compiler.ir.dtypes import BITS, FLOATS
-from loomtune.compiler.script.declarations import Declarations
+from loomtune.compiler.ir.traverse import substitute
+from loomtune.compiler.script.declarations import BufferType, Declarations
 from loomtune.compiler.script.source import placed
 from loomtune.compiler.script.values import Enumeration, Macro, Path, Region, Symbol, View, element, reshaped, text
 
@@ -36,6 +38,8 @@ _NUMBERS = {"math.pi": math.pi, "math.e": math.e, "math.inf": math.inf, "math.na
 _CONSTANT_MATH = {f"math.{name}": getattr(math, name) for name in ("sqrt", "log", "log2", "exp", "ceil", "floor")}
 _BUFFER_ATTRIBUTES = {"shape", "dtype", "data", "source", "buffer", "elem_offset", "ptr_to", "view", "astype"}
 _LAZY_ARGUMENTS = {"if_then_else": 1, "and": 1, "or": 1, "all": 1, "any": 1, "cuda.wait_until": 2}
+# Regions are derived from the body, and the rest speak to TVM's own passes.
+_IGNORED = {"reads", "writes", "target", "hint", "index_map", "preflattened_buffer"}
 _UNDEFINED = object()
 
 
@@ -80,8 +84,20 @@ class Evaluator:
             elif isinstance(found, Symbol):
                 found = self.symbol(found, node.id)
             elif isinstance(found, tuple):
-                found = tuple(self.symbol(each, node.id) if isinstance(each, Symbol) else each for each in found)
+                found = tuple(map(self._adopted, found))
+            elif isinstance(found, BufferType):
+                found = replace(found, shape=tuple(map(self._adopted, found.shape)))
+            else:
+                found = self._adopted(found)
         return _settle(found) if type(found) is Path else found
+
+    def _adopted(self, value: object) -> object:
+        """Each function has symbols of its own, also where a top-level name mentions them."""
+        if not isinstance(value, Expr) or not value.variables:
+            return value
+        self.builder.validator.measure(value)
+        symbols = sorted(value.variables, key=lambda var: var.serial)
+        return substitute(value, {var: self.builder.symbol(var.name) for var in symbols})
 
     def symbol(self, symbol: Symbol, name: str) -> Expr:
         var = self.builder.symbol(symbol.name or name)
@@ -138,7 +154,7 @@ class Evaluator:
         if op == "pow":
             return self._power(left, right)
         if isinstance(left, tuple | str) and type(left) is type(right):
-            if op == "add" and isinstance(left, tuple):
+            if op == "add" and isinstance(left, tuple) and isinstance(right, tuple):
                 limits.require(len(left) + len(right), limits.SEQUENCE_LENGTH, "the length of a list")
                 return left + right
             if op in ("eq", "ne") and isinstance(left, str):
@@ -213,7 +229,8 @@ class Evaluator:
 
     def _item(self, items: tuple[Any, ...], inside: ast.expr) -> Any:
         if isinstance(inside, ast.Slice) and inside.step is None:
-            start, stop = (end and integer(self.value(end), "a bound") for end in (inside.lower, inside.upper))
+            ends = (inside.lower, inside.upper)
+            start, stop = (integer(self.value(end), "a bound") if end else None for end in ends)
             return items[start:stop]
         if not -len(items) <= (position := integer(self.value(inside), "a position in a list")) < len(items):
             raise RefusalError(f"a list of {len(items)} has no item {position}")
@@ -222,7 +239,7 @@ class Evaluator:
     def _region(self, source: Buffer | View, parts: list[ast.expr]) -> Region:
         if len(parts) != len(source.shape):
             raise RefusalError(f"{source.name} has rank {len(source.shape)} but {len(parts)} subscripts")
-        starts, extents = [], []
+        starts, extents = list[Expr](), list[Expr]()
         for part, extent in zip(parts, source.shape, strict=True):
             if not isinstance(part, ast.Slice):
                 starts.append(as_index(self.value(part)))
@@ -300,7 +317,7 @@ class Evaluator:
         if name == "int64" and len(node.args) == 1 and type(only := node.args[0]) is ast.Constant:
             if type(only.value) is int and only.value < 2**63:
                 return Long(only.value)
-        elif name in ("reads", "writes", "target", "hint"):
+        elif name in _IGNORED:
             return Path(name)
         if not self.declarations.knows(name) and not self.builder.knows(name) and name not in _PYTHON:
             raise RefusalError(f"{ast.unparse(node.func)} is not supported", code="unsupported")

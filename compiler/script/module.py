@@ -148,7 +148,7 @@ class _ModuleReader:
     def _head(self, node: ast.expr | None) -> str | None:
         """`Buffer` for `T.Buffer`, `T.Buffer(...)` and `T.Buffer[...]`."""
         node = node.func if isinstance(node, ast.Call) else node.value if isinstance(node, ast.Subscript) else node
-        return node and self._reader.path(node)
+        return self._reader.path(node) if node else None
 
     def _definition(self, node: ast.FunctionDef) -> None:
         marks = [self._head(decorator) for decorator in node.decorator_list]
@@ -196,11 +196,11 @@ def _function(node: ast.FunctionDef, reader: StatementReader, symbols: list[str]
     reader.suite(node.body, RETURN)
     builder.params = []
     for arg in arguments:
-        value = declarations.handles.get(arg.arg, parameters[arg.arg])
-        if value is None:
+        matched = declarations.handles.get(arg.arg, parameters[arg.arg])
+        if matched is None:
             raise placed(RefusalError(f"the handle {arg.arg} is never given to T.match_buffer"), arg)
-        if isinstance(value, Buffer):
-            builder.params.append(value)
+        if isinstance(matched, Buffer):
+            builder.params.append(matched)
     function = builder.finish()
     fixed = {symbol: declarations.fixed[symbol] for symbol in function.symbols if symbol in declarations.fixed}
     if any(not extent.variables.isdisjoint(fixed) for buffer in function.params for extent in buffer.shape):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Affine, Buffer, Call, Const, Expr, Load, Var
@@ -19,9 +19,10 @@ from loomtune.compiler.ir.key import without_check
 _OR, _AND, _NOT, _COMPARE, _BIT_OR, _BIT_XOR, _BIT_AND, _SHIFT, _SUM, _PRODUCT, _UNARY, _ATOM = range(12)
 _INFIX = {
     "or": ("or", _OR), "and": ("and", _AND), "lt": ("<", _COMPARE), "le": ("<=", _COMPARE), "eq": ("==", _COMPARE),
-    "ne": ("!=", _COMPARE), "bitwise_or": ("|", _BIT_OR), "bitwise_xor": ("^", _BIT_XOR), "bitwise_and": ("&", _BIT_AND),
-    "shift_left": ("<<", _SHIFT), "shift_right": (">>", _SHIFT), "add": ("+", _SUM), "sub": ("-", _SUM),
-    "mul": ("*", _PRODUCT), "div": ("/", _PRODUCT), "floordiv": ("//", _PRODUCT), "floormod": ("%", _PRODUCT),
+    "ne": ("!=", _COMPARE), "bitwise_or": ("|", _BIT_OR), "bitwise_xor": ("^", _BIT_XOR),
+    "bitwise_and": ("&", _BIT_AND), "shift_left": ("<<", _SHIFT), "shift_right": (">>", _SHIFT), "add": ("+", _SUM),
+    "sub": ("-", _SUM), "mul": ("*", _PRODUCT), "div": ("/", _PRODUCT), "floordiv": ("//", _PRODUCT),
+    "floormod": ("%", _PRODUCT),
 }  # fmt: skip
 _PREFIX = {"not": ("not ", _NOT), "neg": ("-", _UNARY), "bitwise_not": ("~", _UNARY)}
 _FUNCTIONS = {"select": "Select", "div": "Div", **SPELLINGS}
@@ -34,9 +35,9 @@ _Spelled = tuple[str, int]
 class Names:
     """Gives each variable and buffer an identifier that no other in scope has."""
 
-    def __init__(self, reserved: Iterable[str] = ()) -> None:
-        self.of: dict[Var | Buffer, str] = {}
-        self.taken = _RESERVED | set(reserved)
+    def __init__(self, kept: dict[Var | Buffer, str]) -> None:
+        self.of = kept
+        self.taken = _RESERVED | set(kept.values())
         self._declared: list[str] = []
         self._suffixes: dict[str, int] = {}
 
@@ -56,6 +57,11 @@ class Names:
     def release(self, mark: int) -> None:
         self.taken.difference_update(self._declared[mark:])
         del self._declared[mark:]
+
+
+def symbol_identifier(symbol: Var) -> str:
+    """The same in every function, since symbols are declared once, at the top of the file."""
+    return f"size_named_{symbol.name}" if symbol.name in _RESERVED else symbol.name
 
 
 def data(value: object) -> str:
@@ -176,7 +182,9 @@ class ExprPrinter:
             spelled[option[0]] = data(option[1][args[option[0]].low])
         if op == "wait_until":
             destination = self.text(args[0].args[0])
-            return [destination, spelled[1], f"lambda _: {spelled[2]}", spelled[3], '"global"', '""', spelled[4]]
+            # TVM 0.27 takes a predicate that is a call only as a function.
+            predicate = f"lambda {self.names.declare(Var('seen'))}: {spelled[2]}"
+            return [destination, spelled[1], predicate, f"scope={spelled[3]}", f"backoff_ns={spelled[4]}"]
         return ["T.uint32(0xFFFFFFFF)", *spelled, "32", "32"] if op == "shuffle_xor" else spelled
 
     def _to_index(self, cast: Call) -> str:
@@ -197,6 +205,8 @@ class ExprPrinter:
         outer, self._in_subscript = self._in_subscript, False
         if isinstance(left, Const):
             spelled = f"{left.low - bound + 1} <= {self.text(right, _BIT_OR)}"
+        elif bound == 1 and not isinstance(right, Const):
+            spelled = f"{self.text(left, _BIT_OR)} <= {self.text(right, _BIT_OR)}"
         else:
             spelled = f"{self.text(left, _BIT_OR)} < {self.text(right + bound, _BIT_OR)}"
         self._in_subscript = outer

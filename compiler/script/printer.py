@@ -33,7 +33,7 @@ from loomtune.compiler.ir.stmt import (
     Annotations,
     statements,
 )
-from loomtune.compiler.script.print_expr import ExprPrinter, Names, data
+from loomtune.compiler.script.print_expr import ExprPrinter, Names, data, symbol_identifier
 
 _INDENT = "    "
 
@@ -50,10 +50,10 @@ def print_module(module: Module) -> str:
 
 
 def _preamble(functions: Iterable[Function], *imports: str) -> list[str]:
-    symbols = sorted({symbol.name for function in functions for symbol in function.symbols})
+    symbols = {symbol_identifier(symbol): symbol.name for function in functions for symbol in function.symbols}
     lines = ["# from typing import TypeVar"] if symbols else []
     lines += [f"# from tvm.script import {each}" for each in imports]
-    return [*lines, "", *(f'{name} = TypeVar("{name}")' for name in symbols if name not in ("T", "I", "TypeVar"))]
+    return [*lines, "", *(f'{identifier} = TypeVar("{name}")' for identifier, name in symbols.items())]
 
 
 def _is_plain(loop: Stmt) -> bool:
@@ -64,9 +64,9 @@ class _FunctionPrinter:
     def __init__(self, function: Function, indent: str) -> None:
         self.lines: list[str] = []
         self._indent = indent
-        self._names = Names(each.name for each in (*function.params, *function.symbols))
-        # Callers name arrays and sizes by these.
-        self._names.of.update({each: each.name for each in (*function.params, *function.symbols)})
+        # Callers name arrays and sizes, so those names are kept.
+        kept: dict[Var | Buffer, str] = {buffer: buffer.name for buffer in function.params}
+        self._names = Names(kept | {symbol: symbol_identifier(symbol) for symbol in function.symbols})
         self._expr = ExprPrinter(self._names)
         self._range = "T.serial" if "range" in self._names.of.values() else "range"
         self._loops: set[Var] = set()

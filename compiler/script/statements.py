@@ -11,20 +11,21 @@ from loomtune.compiler.ir import Buffer, Const, Expr, Load, build
 from loomtune.compiler.ir.builder import Builder, Scope
 from loomtune.compiler.ir.construct import limits
 from loomtune.compiler.ir.construct.calls import invoke
-from loomtune.compiler.ir.construct.promote import INDEX_WIDTHS, condition, describe, element_type, is_single
+from loomtune.compiler.ir.construct.promote import INDEX_WIDTHS, condition, describe, element_type, is_single, scalar
 from loomtune.compiler.ir.dtypes import INDEX, POINTER
 from loomtune.compiler.ir.stmt import BOUND, PARALLEL, SERIAL, UNROLLED, VECTORIZED
 from loomtune.compiler.script.declarations import Alias, BufferType
 from loomtune.compiler.script.expressions import Evaluator
 from loomtune.compiler.script.source import placed
 from loomtune.compiler.script.survey import BREAK, CONTINUE, RETURN, Survey, jump_of
-from loomtune.compiler.script.values import Macro, Symbol, annotations_of, text
+from loomtune.compiler.script.values import Macro, Symbol, View, annotations_of, text
 
 _LOOP_KINDS = {
     "range": SERIAL, "serial": SERIAL, "parallel": PARALLEL, "vectorized": VECTORIZED, "unroll": UNROLLED,
     "thread_binding": BOUND,
 }  # fmt: skip
 _MACRO_DEPTH = 12
+_DECLARED = Alias | BufferType | Scope | Symbol | View
 _UNBOUND = object()
 
 
@@ -34,8 +35,9 @@ class StatementReader(Evaluator):
         self.survey: Survey | None = None
         # Scalar parameters: buffers to the IR, but never written.
         self.read_only: set[Buffer] = set()
-        # What each binding of the open suites hides.
-        self._hidden: list[tuple[str, Any]] = []
+        # How deep each name was bound, and the value and depth that each binding of the open suites hides.
+        self._depths: dict[str, int] = {}
+        self._hidden: list[tuple[str, Any, int]] = []
         # The IR has no jumps. Each sets a flag, and what it skips is put under a test of that flag.
         self._flags: dict[str, Load] = {}
         # The statement being read, and the last in which its names are visible.
@@ -43,12 +45,12 @@ class StatementReader(Evaluator):
         self._macro_depth = 0
 
     def define(self, name: str, value: object) -> None:
-        self._hidden.append((name, self.names.get(name, _UNBOUND)))
-        self.names[name] = value
+        self._hidden.append((name, self.names.get(name, _UNBOUND), self._depths.get(name, 0)))
+        self.names[name], self._depths[name] = value, self.builder.frames.depth
 
     def _forget(self, count: int) -> None:
         while len(self._hidden) > count:
-            name, value = self._hidden.pop()
+            name, value, self._depths[name] = self._hidden.pop()
             if value is _UNBOUND:
                 del self.names[name]
             else:
@@ -137,13 +139,13 @@ class StatementReader(Evaluator):
         names = [target.id for target in targets if isinstance(target, ast.Name)]
         form = self.path(node.iter.func) if isinstance(node.iter, ast.Call) else None
         if not isinstance(node.iter, ast.Call) or form is None or (form != "grid" and form not in _LOOP_KINDS):
-            raise RefusalError("a loop runs over range, T.grid, T.serial, T.parallel, T.vectorized, T.unroll or T.thread_binding")  # fmt: skip
+            raise RefusalError(f"a loop runs over {', T.'.join(_LOOP_KINDS)} or T.grid", code="unsupported")
         args, keywords = self.arguments(node.iter)
         if len(names) != len(targets) or len(names) != (len(args) if form == "grid" else 1):
             raise RefusalError("a loop needs one name for each extent")
         if form != "grid":
             if form == "range" and len(args) == 3:
-                args, keywords = args[:2], keywords | {"step": args[2]}
+                args, keywords = args[:2], keywords | {"step": args[-1]}
             self.define(names[0], invoke(form, self._range, (names[0], _LOOP_KINDS[form], *args), keywords))
             return
         if keywords:
@@ -216,13 +218,11 @@ class StatementReader(Evaluator):
 
     def _assign_to(self, target: ast.expr, value: object, is_declaration: bool = False) -> None:
         if isinstance(target, ast.Name):
-            known = self.names.get(target.id)
-            is_number = isinstance(value, Expr | int | float) or (isinstance(value, Buffer) and is_single(value))
             is_new = isinstance(value, Expr | Buffer) and value in self.declarations.unnamed
-            if isinstance(known, Buffer) and is_single(known) and is_number and not (is_new or is_declaration):
-                self._store(known[(0,) * len(known.shape)], value)
-            else:
+            if is_declaration or is_new or isinstance(value, _DECLARED) or target.id not in self.names:
                 self._bind(target.id, value)
+            else:
+                self._reassign(target.id, value)
         elif isinstance(target, ast.Tuple | ast.List):
             values = value if isinstance(value, tuple) else (value,)
             if len(values) != len(target.elts):
@@ -231,6 +231,17 @@ class StatementReader(Evaluator):
                 self._assign_to(each, item, is_declaration)
         else:
             self._store(self.value(target), value)
+
+    def _reassign(self, name: str, value: object) -> None:
+        known, depth = self.names[name], self._depths.get(name, 0)
+        if depth == 0:
+            raise RefusalError(f"{name} comes from outside this macro and cannot be assigned: use another name")
+        if isinstance(known, Buffer) and is_single(known):
+            self._store(scalar(known), value)
+        elif depth == self.builder.frames.depth:
+            self._bind(name, value)
+        else:
+            raise RefusalError(f"{name} is not a mutable scalar, so it cannot be assigned under a loop or a condition")
 
     def _store(self, target: object, value: object) -> None:
         if not isinstance(target, Load):
@@ -299,11 +310,11 @@ class StatementReader(Evaluator):
 
     def _augmented(self, node: ast.AugAssign) -> None:
         target = self.value(node.target)
-        if isinstance(target, Buffer) and is_single(target):
-            target = target[(0,) * len(target.shape)]
-        if isinstance(node.target, ast.Name) and not isinstance(target, Load):
-            raise RefusalError(f"{node.target.id} cannot be assigned")
-        self._store(target, self.operate(node.op, target, self.value(node.value)))
+        value = self.operate(node.op, target, self.value(node.value))
+        if isinstance(node.target, ast.Name) and node.target.id in self.names:
+            self._reassign(node.target.id, value)
+        else:
+            self._store(target, value)
 
     def _nested_macro(self, node: ast.FunctionDef) -> None:
         self.define(node.name, Macro(node, self.names))
@@ -313,8 +324,9 @@ class StatementReader(Evaluator):
         limits.require(self._macro_depth + 1, _MACRO_DEPTH, "the nesting of macros")
         node = macro.node
         self.builder.validator.spend(len(macro.names) // 16 + sum(4 for _ in ast.walk(node)))
-        outer = self.names, self._hidden, self.survey, self._span, self._flags
-        self.names, self._hidden, self._flags = macro.names | self._parameters(node.args, args, keywords), [], {}
+        outer = self.names, self._depths, self._hidden, self.survey, self._span, self._flags
+        self.names = macro.names | self._parameters(node.args, args, keywords)
+        self._depths, self._hidden, self._flags = {}, [], {}
         self._macro_depth += 1
         try:
             if isinstance(node, ast.Lambda):
@@ -328,7 +340,7 @@ class StatementReader(Evaluator):
             return last.value and self.value(last.value)
         finally:
             self._macro_depth -= 1
-            self.names, self._hidden, self.survey, self._span, self._flags = outer
+            self.names, self._depths, self._hidden, self.survey, self._span, self._flags = outer
 
     def _parameters(
         self, signature: ast.arguments, args: tuple[object, ...], keywords: dict[str, Any]

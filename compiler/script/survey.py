@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from bisect import bisect_left
 from functools import cached_property
 
@@ -83,6 +84,8 @@ class Survey:
             node, is_sizing = stack.pop()
             if is_sizing and isinstance(node, ast.Name):
                 found.add(node.id)
+            elif is_sizing and isinstance(node, ast.Constant) and isinstance(node.value, str):
+                found.update(re.findall(r"\w+", node.value))
             is_sizing = is_sizing or _callee(node) in _SIZED or "alloc" in _callee(node)
             stack += ((child, is_sizing) for child in ast.iter_child_nodes(node))
         return found

@@ -115,7 +115,7 @@ def text(value: object, what: str) -> str:
 
 
 def annotations_of(value: object) -> dict[str, Any]:
-    """Annotations are plain data. Entries that name targets or buffers only speak to TVM's own passes, and are dropped."""
+    """Annotations are plain data. Entries that hold targets or IR speak to TVM's own passes, and are dropped."""
     if value is None:
         return {}
     if not isinstance(value, dict):
@@ -140,7 +140,9 @@ def annotations_of(value: object) -> dict[str, Any]:
 
 
 def _names_object(value: object) -> bool:
-    return any(isinstance(each, Buffer | View) or each == Path("target") for each in sequence(value))
+    return any(
+        isinstance(each, Buffer | View | Path | Expr) and not isinstance(each, Const) for each in sequence(value)
+    )
 
 
 def _annotation_key(key: str) -> str:

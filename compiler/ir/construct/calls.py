@@ -96,6 +96,14 @@ def _ceildiv(types: Arithmetic, a: object, b: object) -> object:
     return types.binary("floordiv", types.binary("sub", types.binary("add", a, b), 1), b)
 
 
+def _q_multiply_shift(types: Arithmetic, x: object, y: object, q: object, s: object, dtype: object = None) -> Expr:
+    """round(x * y * 2**(s - q)) in int32: the fixed-point product of quantised models."""
+    value, factor, point, shift = (convert(each, "int64") for each in (x, y, q, s))
+    up, down = build.binary("max", shift, 0), build.binary("max", -shift, 0) + point
+    product = build.call("shift_left", value, up) * factor + build.binary("shift_left", 1, down - 1)
+    return build.cast(build.call("shift_right", product, down), "int32")
+
+
 # Old releases print a `dtype=` that only repeats the result's type.
 def _binary(op: str, types: Arithmetic, /, a: object, b: object, *, dtype: object = None) -> object:
     return types.binary(op, a, b) if op in BINARY else types.math(op, a, b)
@@ -122,6 +130,7 @@ _CALLS: dict[str, Callable[..., object]] = {
     "max_value": partial(_limit, dtypes.highest),
     "infinity": partial(_limit, lambda _: math.inf),
     "ceildiv": _ceildiv,
+    "q_multiply_shift": _q_multiply_shift,
     "const": lambda types, value, dtype=None: types.data(value) if dtype is None else _cast(types, value, dtype),
     "likely": lambda _, cond, dtype=None: condition(cond),
     "fma": lambda types, a, b, c: types.binary("add", types.binary("mul", a, b), c),

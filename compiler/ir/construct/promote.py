@@ -84,12 +84,18 @@ def integer(value: object, what: str) -> int:
 
 def fits(value: Expr | int, dtype: str) -> bool:
     low, high = INTEGER_RANGES[dtype]
-    return low <= value <= high if isinstance(value, int) else low <= value.low and value.high <= high
+    return bool(low <= value <= high if isinstance(value, int) else low <= value.low and value.high <= high)
 
 
 def is_static(index: Expr) -> bool:
     """Whether its bounds come from constant extents, and so say something about the values it really takes."""
-    return not index.has_load and all(isinstance(var.extent, Const) for var in index.variables)
+    return all(isinstance(var.extent, Const) for var in index.variables) and not _holds_data(index)
+
+
+def _holds_data(index: Expr) -> bool:
+    if index.has_load or any(var.dtype != INDEX for var in index.variables):
+        return True
+    return any((node.low, node.high) == INTEGER_RANGES[INDEX] for node in nodes(index))
 
 
 def literal(value: Number, dtype: str) -> Const:
@@ -138,7 +144,7 @@ def _distribute(value: Expr, done: dict[Expr, Expr]) -> Expr:
     if op == "cast":
         if source.dtype in INTEGER_RANGES and fits(source, value.dtype):
             result = _distribute(source, done)
-        elif source.dtype == INDEX and not is_static(source) and not source.has_load:
+        elif source.dtype == INDEX and not is_static(source) and not _holds_data(source):
             result = source
     elif op in ("select", "if_then_else"):
         result = build.call(op, source, *(_distribute(arg, done) for arg in value.args[1:]))
@@ -146,16 +152,13 @@ def _distribute(value: Expr, done: dict[Expr, Expr]) -> Expr:
         result = -_distribute(source, done)
     elif op in _RING or op in ("floordiv", "floormod", "min", "max"):
         result = _on_indices(op, _distribute(source, done), _distribute(value.args[1], done))
-    # Bounds of an operation whose operand may wrap at 64 bits would be false, and accesses are proved from bounds.
-    if result is None or (op not in _RING and op != "cast" and _may_wrap(result)):
-        result = build.cast(value, INDEX)
-    done[value] = result
-    return result
+    done[value] = build.cast(value, INDEX) if result is None else result
+    return done[value]
 
 
 def _may_wrap(index: Expr) -> bool:
-    inner = (arg for node in nodes(index) if isinstance(node, Call) and node.dtype == INDEX for arg in node.args)
-    return any(arg.dtype == INDEX and not fits(arg, INDEX) for arg in inner)
+    """Whether data can take it past 64 bits."""
+    return index.dtype == INDEX and not fits(index, INDEX) and _holds_data(index)
 
 
 def _on_indices(op: str, left: Expr, right: Expr) -> Expr:
@@ -167,6 +170,12 @@ def _on_indices(op: str, left: Expr, right: Expr) -> Expr:
     elif op == "bitwise_and" and isinstance(right, Const) and right.low >= 0 and right.low & (right.low + 1) == 0:
         return left % (right.low + 1)
     result = build.call(op, left, right)
+    if op not in _RING and (_may_wrap(left) or _may_wrap(right)):
+        # Accesses are proved from bounds, which are false for a value that wrapped. Nothing is known of `x | 0`.
+        atoms = (atom for atom in terms_of(result)[0] if isinstance(atom, Call) and atom.op == op != "bitwise_or")
+        if any(map(_may_wrap, (arg for atom in atoms for arg in atom.args))):
+            sides = (build.binary("bitwise_or", side, 0) if _may_wrap(side) else side for side in (left, right))
+            result = build.call(op, *sides)
     limits.require(len(result.args), limits.INDEX_TERMS, "the number of terms in an index")
     limits.require(max(result.high, -result.low).bit_length(), limits.CONSTANT_BITS, "the number of bits in an index")
     return result
@@ -208,7 +217,7 @@ class Arithmetic:
         if isinstance(value, Expr):
             if value.dtype != INDEX:
                 return value.dtype
-            return "int64" if value in self.wide or (is_static(value) and not fits(value, "int32")) else "int32"
+            return "int64" if value in self.wide or (not fits(value, "int32") and is_static(value)) else "int32"
         if isinstance(value, bool | float):
             return BOOL if isinstance(value, bool) else "float32"
         if not fits(value, "int64"):

@@ -1,4 +1,4 @@
-"""Checks each expression as it is placed: its size, its types, the scope of its names and the bounds of its accesses."""
+"""Checks each expression as it is placed: its size and types, the scope of its names, the bounds of its accesses."""
 
 from __future__ import annotations
 
@@ -127,7 +127,7 @@ class Validator:
             for arm, holds in zip(arms, (expr.op != "or", False), strict=False):
                 args.append(self._check(arm, facts + facts_of(test, holds), done))
             # `select` evaluates both arms. Where an access may rely on the condition, only the chosen one must be.
-            is_guarded = expr.op == "select" and any(self._relies_on_condition(arm) for arm in args[1:])
+            is_guarded = expr.op == "select" and self._relies_on_test(*args)
             result = build.call("if_then_else" if is_guarded else expr.op, *args)
         else:
             args = [self._check(arg, facts, done) for arg in expr.args]
@@ -139,11 +139,13 @@ class Validator:
         done[expr, facts] = result
         return result
 
-    def _relies_on_condition(self, arm: Expr) -> bool:
+    def _relies_on_test(self, test: Expr, *arms: Expr) -> bool:
+        tested = set(loads(test))
         return any(
             (isinstance(index, Call) and index.op == "checked_index")
             or self._verdict(index, extent, self.facts) is not Verdict.INSIDE
-            for load in loads(arm)
+            for load in loads(*arms)
+            if load not in tested
             for index, extent in zip(load.args, load.buffer.shape, strict=True)
         )
 
