@@ -10,7 +10,7 @@ from loomtune.compiler.ir.kernel import Program
 from loomtune.compiler.lower import lower
 from loomtune.compiler.schedule import apply_trace
 from loomtune.compiler.target import Target
-from loomtune.tuner import toolchain
+from loomtune.tuner import nvshmem, toolchain
 from loomtune.tuner.plans import plan_of
 from loomtune.tuner.rules import default_schedule
 from loomtune.tuner.runtime.plan import Plan
@@ -63,7 +63,8 @@ def compile_draft(built: Built, target: Target) -> Built:
         return built._replace(binary=toolchain.compile_c(built.source))
     if target.kind == "webgpu":
         return built._replace(binary=built.source.encode())
-    return built._replace(binary=toolchain.compile_cuda(built.source, target))
+    compile_source = nvshmem.compile_linked if nvshmem.is_needed(built.source) else toolchain.compile_cuda
+    return built._replace(binary=compile_source(built.source, target))
 
 
 def build(function: Function, target: Target, schedule: str = "") -> Built:

@@ -34,11 +34,16 @@ class Child:
 
     def __init__(self, niceness: int = 0) -> None:
         self._niceness = niceness
+        self._is_retired = False
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     @property
     def pid(self) -> int | None:
         return self._running[0].pid if self._running else None
+
+    @property
+    def is_alive(self) -> bool:
+        return (running := self._running) is not None and running[0].poll() is None
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = socket.socketpair()
@@ -59,9 +64,11 @@ class Child:
 
     def call(self, function: Callable[..., _Result], *args: Any, timeout: float | None = None) -> _Result:
         """Gives the function's result or raises its exception. Arguments and results are pickled."""
-        if self._running is not None and self._running[0].poll() is not None:
+        if not self.is_alive:
             self.close()
         process, connection = self._running = self._running or self._start()
+        if self._is_retired:
+            self.kill()
         try:
             connection.send((function, args))
             answer = connection.recv() if connection.poll(timeout) else None
@@ -88,6 +95,11 @@ class Child:
         if (running := self._running) is not None and running[0].poll() is None:
             with suppress(ProcessLookupError):
                 os.killpg(running[0].pid, signal.SIGKILL)
+
+    def retire(self) -> None:
+        """Like `kill`, and every later call raises too."""
+        self._is_retired = True
+        self.kill()
 
     def close(self) -> None:
         self.kill()
@@ -118,9 +130,9 @@ class Pool:
         with self.borrow() as child:
             return child.call(function, *args, timeout=timeout)
 
-    def kill(self) -> None:
+    def retire(self) -> None:
         for child in self.children:
-            child.kill()
+            child.retire()
 
     def close(self) -> None:
         for child in self.children:

@@ -52,6 +52,27 @@ def covers(nest: Nest, target: Load) -> bool:
     return is_whole and len(pairs) == len(spatial) and {index for index, _ in pairs} == spatial
 
 
+def updates_of(block: Block, op: str) -> list[tuple[Load, Expr]]:
+    """(element, term) for each store of a reduction whose body is only `element = op(element, term)`; else empty."""
+    named: dict[Var, Expr] = {}
+    found = []
+    for stmt in statements(block.body):
+        if isinstance(stmt, Let):
+            named[stmt.var] = substitute(stmt.value, named)
+            continue
+        if not isinstance(stmt, Store):
+            return []
+        target, value = stmt.target, substitute(stmt.value, named)
+        if not isinstance(value, Call) or value.op != op or target not in value.args:
+            return []
+        found.append((target, value.args[value.args[0] is target]))
+    buffers = {target.buffer for target, _ in found}
+    is_plain = len(buffers) == len(found) and all(
+        load.buffer not in buffers for _, term in found for load in loads(term)
+    )
+    return found if is_plain and any(axis.kind == REDUCE for axis in block.axes) else []
+
+
 def overwritten(function: Function) -> set[Buffer]:
     """Buffers whose first use provably sets every element, so that what they held before cannot matter."""
     found: set[Buffer] = set()
@@ -92,7 +113,7 @@ def _checked_indices(function: Function) -> Iterator[tuple[Expr, Expr]]:
 
 
 def index_limits(function: Function) -> dict[Buffer, int]:
-    """For each integer buffer whose values reach a checked subscript, the least extent that they are checked against."""
+    """For each integer buffer whose values reach a checked subscript, the least extent that they must lie in."""
     limits: dict[Buffer, int] = {}
     sources: dict[Buffer, set[Buffer]] = {}
     for stmt in walk(function.body):

@@ -33,7 +33,7 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
 
 
 def converted(name: str, values: Any, dtype: str) -> Array:
-    """A contiguous copy in the buffer's type. Floats are rounded; an integer buffer takes only what it holds exactly."""
+    """A contiguous copy in the buffer's type. Floats are rounded, but integers must fit exactly."""
     array = np.asarray(values)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise RefusalError(f"{name} must hold {dtype} numbers, not {array.dtype}", code="bad_input")

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.target import CUDA, Target
-from loomtune.tuner import toolchain
+from loomtune.tuner import nvshmem, toolchain
 from loomtune.tuner.build import Built
 from loomtune.tuner.devices.base import Device
 from loomtune.tuner.records import DeviceInfo, compiler_version
-from loomtune.tuner.runtime.cuda import CudaCall, CudaProgram, check, driver, launch_config
+from loomtune.tuner.runtime.cuda import PORTABLE_CLUSTER, CudaCall, CudaProgram, check, driver, launch_config
 from loomtune.tuner.runtime.plan import KernelPlan, Plan
 
 _CAPTURE_THREAD_LOCAL = 1
@@ -26,14 +26,10 @@ _CAPTURE_THREAD_LOCAL = 1
 _BANDWIDTH_REACHED, _TENSOR_RATE_REACHED = 0.91, 0.75
 # Dense half-precision operations in one cycle of one multiprocessor, by compute capability.
 _TENSOR_OPERATIONS = {80: 2048, 90: 4096, 100: 8192, 103: 8192}
-_EMPTY_KERNEL = b""".version 7.8
-.target sm_90
-.address_size 64
-.visible .entry empty() { ret; }
-"""
+_EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
 
 
-def _largest_cluster(shared_bytes: int) -> int:
+def _largest_cluster(capability: int, shared_bytes: int) -> int:
     """For blocks that each take a whole multiprocessor, so that any kernel may have a cluster this large."""
     kernel: KernelPlan = {
         "name": "empty",
@@ -46,11 +42,11 @@ def _largest_cluster(shared_bytes: int) -> int:
         "tensor_maps": [],
     }
     plan: Plan = {"name": "empty", "symbols": [], "params": [], "workspace": [], "fault": None, "kernels": [kernel]}
-    program, size = CudaProgram(plan, _EMPTY_KERNEL), c_int()
+    program, size = CudaProgram(plan, toolchain.compile_cuda(_EMPTY_KERNEL, Target(capability=capability))), c_int()
     config = launch_config({**kernel, "cluster": 1}, CUDA.largest_cluster)
-    check(driver().cuOccupancyMaxPotentialClusterSize(byref(size), program.functions[0], byref(config)))
+    has_failed = driver().cuOccupancyMaxPotentialClusterSize(byref(size), program.functions[0], byref(config))
     program.unload()
-    return max(size.value, 1)
+    return PORTABLE_CLUSTER if has_failed else max(size.value, 1)
 
 
 def _target_of(card: Any) -> Target:
@@ -69,7 +65,7 @@ def _target_of(card: Any) -> Target:
         threads_per_processor=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
         registers_per_processor=attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
         shared_bytes_per_block=shared_bytes,
-        largest_cluster=_largest_cluster(shared_bytes) if capability >= 90 else 1,
+        largest_cluster=_largest_cluster(capability, shared_bytes) if capability >= 90 else 1,
         cache_bytes=attribute("L2_CACHE_SIZE"),
         # Cards that share the host's memory report no memory clock.
         bytes_per_second=bandwidth * _BANDWIDTH_REACHED or CUDA.bytes_per_second,
@@ -117,14 +113,13 @@ class CudaDevice(Device):
         self.synchronize()
 
     def fill(self, memory: Any, byte: int, nbytes: int) -> None:
-        # PyCUDA's own memset counts in 32 bits.
-        check(driver().cuMemsetD8Async(c_void_p(int(memory)), byte, c_ulonglong(nbytes), c_void_p(self._handle)))
+        pycuda.memset_d8_async(int(memory), byte, nbytes, self._stream)
 
     def copy(self, to: Any, source: Any, nbytes: int) -> None:
         pycuda.memcpy_dtod_async(int(to), int(source), nbytes, self._stream)
 
     def load(self, built: Built) -> CudaProgram:
-        return CudaProgram(built.plan, built.binary)
+        return (nvshmem.NvshmemProgram if nvshmem.is_needed(built.source) else CudaProgram)(built.plan, built.binary)
 
     def unload(self, program: CudaProgram) -> None:
         self.synchronize()

@@ -9,9 +9,9 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from loomtune.tuner.runtime.plan import KernelPlan, Plan, TensorMapPlan, evaluate
 
 _COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
-MAX_DYNAMIC_SHARED_SIZE_BYTES, NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 8, 14
+_MAX_DYNAMIC_SHARED_SIZE_BYTES, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 8, 14
 _MULTIPROCESSOR_COUNT = 16
-_PORTABLE_CLUSTER = 8
+PORTABLE_CLUSTER = 8
 _LARGEST_GRID = 2**31 - 1
 # The copy engine only moves elements, so the unsigned type of each width serves every dtype.
 _TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
@@ -90,9 +90,9 @@ class CudaProgram:
             function = c_void_p()
             check(cuda.cuModuleGetFunction(byref(function), self.module, kernel["name"].encode()))
             if kernel["shared_bytes"]:
-                check(cuda.cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel["shared_bytes"]))
-            if kernel["cluster"] > _PORTABLE_CLUSTER:
-                check(cuda.cuFuncSetAttribute(function, NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
+                check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel["shared_bytes"]))
+            if kernel["cluster"] > PORTABLE_CLUSTER:
+                check(cuda.cuFuncSetAttribute(function, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))
             self.functions.append(function)
 
     def bind(self, pointers: Sequence[int], sizes: Sequence[int] = ()) -> "CudaCall":

@@ -1,0 +1,194 @@
+"""What runs in the builders' processes: a task's space, its candidates' sources, and its reference."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import pickle
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import Function
+from loomtune.compiler.lower import lower
+from loomtune.compiler.schedule import apply_trace
+from loomtune.compiler.script import parse, select_function
+from loomtune.compiler.target import Target
+from loomtune.tuner import build, devices
+from loomtune.tuner.checking.setup import Setup, build_helper, helpers_for, set_up
+from loomtune.tuner.records import Choice, Task
+from loomtune.tuner.rules import default_schedule, search_space
+from loomtune.tuner.space import Option, Space
+from loomtune.tuner.workload import Cost, at_sizes, cost, features, sample_sizes
+
+# The rules of candidates that `search_space` did not make.
+DEFAULT, CONSTANTS, TRACE = "default_schedule", "constants", "trace"
+MOST_VARIANTS = 100_000
+
+
+class Outline(NamedTuple):
+    parts: Sequence[Sequence[Option]]
+    cost: Cost
+    features: list[float]
+    dtypes: list[str]
+    sizes: dict[str, int]
+    # Whether the rules made the space, so that the default schedule may stand in for it.
+    is_ruled: bool
+    must_repeat: bool
+
+
+class Draft(NamedTuple):
+    built: build.Built
+    schedule: str
+    # Spent on scheduling, lowering and printing.
+    seconds: float
+
+
+class Problem:
+    """A task, parsed once in each process."""
+
+    def __init__(self, task: Task, target: Target) -> None:
+        self.task, self.target = task, target
+        if empty := [name for name, values in task.constants.items() if not values]:
+            raise RefusalError(f"no values are listed for the constant {empty[0]}")
+        self._module = parse(task.text, {name: values[0] for name, values in task.constants.items()})
+        self.function = select_function(self._module, task.function)
+        self.sizes = sample_sizes(self.function, task.sizes)
+        self._is_ruled = task.schedule is None and not task.constants and not self.function.is_handwritten
+
+    @functools.cached_property
+    def _space(self) -> Space:
+        if self.sizes:
+            return search_space(self.function, self.target, self.sizes)
+        return search_space(self.function, self.target)
+
+    def _sampled_parts(self, trace: str) -> list[list[Option]]:
+        """One part for each sampling instruction. Its written decision, if any, comes first."""
+        parts: list[list[Option]] = []
+
+        def decide(choices: Sequence[Any], written: Any) -> Any:
+            first = choices[len(choices) // 2] if written is None else written
+            ordered = [first, *(choice for choice in choices if _knobs_of(choice) != _knobs_of(first))]
+            parts.append([Option(TRACE, _knobs_of(choice), 1.0) for choice in ordered])
+            return first
+
+        apply_trace(self.function, trace, self.task.seed, decide)
+        return parts
+
+    def _parts(self) -> Sequence[Sequence[Option]]:
+        if self._is_ruled:
+            try:
+                return self._space.parts
+            except RefusalError:
+                return [[Option(DEFAULT, {}, 1.0)]]
+        parts = []
+        if constants := {name: list(dict.fromkeys(values)) for name, values in self.task.constants.items()}:
+            if (count := math.prod(map(len, constants.values()))) > MOST_VARIANTS:
+                raise RefusalError(f"the constants make {count} variants, and the limit is {MOST_VARIANTS}")
+            variants = itertools.product(*constants.values())
+            parts.append([Option(CONSTANTS, dict(zip(constants, values, strict=True)), 1.0) for values in variants])
+        if self.task.schedule is not None:
+            parts += self._sampled_parts(self.task.schedule)
+        return parts or [[Option(DEFAULT if self.task.schedule is None else TRACE, {}, 1.0)]]
+
+    def outline(self) -> Outline:
+        function = self.function
+        dtypes = list(dict.fromkeys(param.dtype for param in function.params))
+        # Whoever writes atomics has given up results that repeat.
+        must_repeat = not function.is_handwritten and "atomic" not in (self.task.schedule or "")
+        sizes = self.sizes
+        spent = cost(function, sizes)
+        return Outline(self._parts(), spent, features(function, sizes), dtypes, sizes, self._is_ruled, must_repeat)
+
+    def setup(self, sizes: Mapping[str, int] | None) -> Setup:
+        sizes = sizes or self.sizes
+        function = at_sizes(self.function, sizes)
+        reference = function
+        if self.task.reference is not None:
+            written = select_function(self._module, self.task.reference)
+            reference = at_sizes(written, {s.name: sizes[s.name] for s in written.symbols if s.name in sizes})
+        timer, params = self.task.timer_buffer, {param.name: param.dtype for param in function.params}
+        if timer is not None and params.get(timer) != "uint64":
+            raise RefusalError(f"the timer buffer {timer} is not a uint64 parameter of {function.name}")
+        return set_up(function, reference, sizes, self.task.initial, self.target)
+
+    def _variant(self, candidate: Sequence[Choice]) -> Function:
+        if not candidate or candidate[0]["rule"] != CONSTANTS:
+            return self.function
+        variant = select_function(parse(self.task.text, candidate[0]["knobs"]), self.task.function)
+        if _signature(variant) != _signature(self.function):
+            raise RefusalError("these constants change the parameters, which every variant must share")
+        return variant
+
+    def _scheduled(self, function: Function, candidate: Sequence[Choice]) -> tuple[Function, str]:
+        if self._is_ruled and not (candidate and candidate[0]["rule"] == DEFAULT):
+            schedule = self._space.schedule([self._option(*pair) for pair in enumerate(candidate)])
+            return schedule.function, schedule.trace.as_python()
+        lines = []
+        if self.task.schedule is not None:
+            wanted = (choice["knobs"] for choice in candidate if choice["rule"] == TRACE)
+
+            def decide(choices: Sequence[Any], written: Any) -> Any:
+                # An earlier decision can change a later one's choices.
+                knobs = next(wanted)
+                return min(choices, key=lambda choice: _gap(_knobs_of(choice), knobs))
+
+            schedule = apply_trace(function, self.task.schedule, self.task.seed, decide)
+            function, lines = schedule.function, [schedule.trace.as_python()]
+        if not function.is_handwritten:
+            schedule = default_schedule(function, self.target)
+            function, lines = schedule.function, [*lines, schedule.trace.as_python()]
+        return function, "\n".join(text.strip() for text in lines if text.strip())
+
+    def _option(self, part: int, choice: Choice) -> Option:
+        wanted = (choice["rule"], choice["knobs"])
+        return next(option for option in self._space.parts[part] if option[:2] == wanted)
+
+    def draft(self, candidate: Sequence[Choice]) -> Draft:
+        if self._is_ruled and candidate and candidate[0]["rule"] != DEFAULT:
+            _ = self._space
+        start = time.perf_counter()
+        function, schedule = self._scheduled(variant := self._variant(candidate), candidate)
+        program = lower(function, self.target) if schedule else build.lower_scheduled(function, self.target)
+        return Draft(build.draft(program, self.target, variant), schedule, time.perf_counter() - start)
+
+    def replay(self, candidate: Sequence[Choice], schedule: str) -> build.Built:
+        """The draft that a user will get from the stored trace."""
+        variant = self._variant(candidate)
+        return build.draft(build.prepare(variant, self.target, schedule), self.target, variant)
+
+
+def _signature(function: Function) -> list[tuple[str, str, str]]:
+    return [(param.name, param.dtype, repr(param.shape)) for param in function.params]
+
+
+def _knobs_of(decision: Any) -> dict[str, int]:
+    if isinstance(decision, int):
+        return {"decision": decision}
+    return {f"factor_{position}": int(factor) for position, factor in enumerate(decision)}
+
+
+def _gap(one: Mapping[str, int], other: Mapping[str, int]) -> float:
+    return sum(abs(math.asinh(value) - math.asinh(other.get(name, 0))) for name, value in one.items())
+
+
+@functools.lru_cache(maxsize=2)
+def _problem(packed: bytes) -> Problem:
+    return Problem(*pickle.loads(packed))
+
+
+def pack(task: Task, target: Target) -> bytes:
+    return pickle.dumps((task, target))
+
+
+def ask(packed: bytes, method: str, *args: Any) -> Any:
+    """Calls a method of the packed task's `Problem`."""
+    return getattr(_problem(packed), method)(*args)
+
+
+def warm_up(kind: str) -> None:
+    """Pays for imports, and for NVRTC's slow first program, before any task is waiting."""
+    if kind == "cuda":
+        build_helper(helpers_for(())[0], devices.describe(kind))

@@ -1,0 +1,245 @@
+"""Holds a workload's input sets and right answers on the device, and judges kernels against them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir.dtypes import FLOATS
+from loomtune.tuner.build import Built
+from loomtune.tuner.checking.helpers import COMPARE, DRAW, SAME, Pattern
+from loomtune.tuner.checking.reference import HIGH, INPUT, LOW, REGIME
+from loomtune.tuner.checking.rounding import ROUNDOFF
+from loomtune.tuner.checking.setup import HelperName, Operand, Setup
+from loomtune.tuner.children import deadline
+from loomtune.tuner.devices.base import Device, padded
+from loomtune.tuner.run import OUT_OF_RANGE, Array, converted, numpy_dtype
+from loomtune.tuner.runtime.plan import evaluate
+
+# NaN or -1, and a huge number: no right result is both.
+_POISONS = (0xFF, 0x7F)
+_ORACLE_SECONDS, _HANDWRITTEN_SECONDS = 600.0, 5.0
+_FAILURES_DESCRIBED = 4
+_INPUTS = {
+    Pattern.NORMAL: "normal inputs",
+    Pattern.WHOLE: "whole-number inputs",
+    Pattern.SPIKES: "inputs with a few dominant elements",
+    Pattern.POSITIVE: "positive inputs",
+}
+
+
+class WrongResultError(Exception):
+    """A kernel ran, and did not do what its function says."""
+
+
+class Case(NamedTuple):
+    """One input set, and the ends of each right output, by `INPUT`, `LOW` or `HIGH` and the operand's name."""
+
+    pattern: Pattern
+    memories: dict[tuple[str, str], Any]
+
+
+class Loaded(NamedTuple):
+    built: Built
+    program: Any
+    sizes: list[int]
+    workspace: list[Any]
+
+
+class Checker:
+    def __init__(self, device: Device, helpers: Mapping[HelperName, Any], setup: Setup) -> None:
+        self.device, self.helpers, self.setup = device, helpers, setup
+        self.operands = setup.operands
+        self._memories: list[Any] = []
+        self._loaded: list[Loaded] = []
+        self._failures = 0
+        self._range_shrink = 1
+        self.oracle_seconds = 0.0
+
+    def open(self) -> None:
+        self.work = [self.allocate(operand.nbytes) for operand in self.operands]
+        self._flags, self._settings = self.allocate(8 * len(self.operands)), self.allocate(32)
+        self._oracle = self.load(self.setup.oracle)
+        self.cases = [self.answer(self.new_case(pattern), seed, 0) for seed, pattern in enumerate(self.setup.patterns)]
+
+    def close(self) -> None:
+        for loaded in list(self._loaded):
+            self.unload(loaded)
+        for memory in self._memories:
+            self.device.free(memory)
+
+    def allocate(self, nbytes: int) -> Any:
+        self._memories.append(self.device.allocate(padded(nbytes)))
+        return self._memories[-1]
+
+    def load(self, built: Built) -> Loaded:
+        sizes = [self.setup.sizes[name] for name in built.plan["symbols"]]
+        self._loaded.append(loaded := Loaded(built, self.device.load(built), sizes, []))
+        try:
+            for buffer in built.plan["workspace"]:
+                nbytes = padded(evaluate(buffer["nbytes"], sizes))
+                loaded.workspace.append(self.device.allocate(nbytes))
+                self.device.fill(loaded.workspace[-1], 0 if buffer["is_zeroed"] else _POISONS[0], nbytes)
+        except MemoryError:
+            self.unload(loaded)
+            raise
+        return loaded
+
+    def unload(self, loaded: Loaded) -> None:
+        self._loaded = [each for each in self._loaded if each is not loaded]
+        self.device.unload(loaded.program)
+        for memory in loaded.workspace:
+            self.device.free(memory)
+
+    def bind(self, loaded: Loaded, memories: Sequence[Any]) -> Any:
+        return self.device.bind(loaded.program, [*memories, *loaded.workspace], loaded.sizes)
+
+    def read(self, memory: Any, operand: Operand) -> Array:
+        self.device.download(memory, array := np.empty(operand.shape, numpy_dtype(operand.dtype)))
+        return array
+
+    def _help(self, name: HelperName, memories: Sequence[Any], *sizes: int) -> None:
+        self.device.launch(self.device.bind(self.helpers[name], memories, sizes))
+
+    def _run(self, loaded: Loaded, memories: Sequence[Any], seconds: float) -> float:
+        """How long one launch took. The process ends if that is more than `seconds`."""
+        call = self.bind(loaded, memories)
+        self.device.synchronize()
+        with deadline(seconds):
+            start = time.perf_counter()
+            self.device.launch(call)
+            self.device.synchronize()
+            return time.perf_counter() - start
+
+    def _has_faulted(self, loaded: Loaded) -> bool:
+        if (position := loaded.built.plan["fault"]) is None:
+            return False
+        self.device.download(loaded.workspace[position], fault := np.zeros(1, np.int32))
+        self.device.fill(loaded.workspace[position], 0, 16)
+        return bool(fault[0])
+
+    def new_case(self, pattern: Pattern) -> Case:
+        wanted = [(INPUT, operand) for operand in self.operands if operand.has_contents]
+        wanted += [(end, operand) for operand in self.operands if operand.is_checked for end in (LOW, HIGH)]
+        return Case(pattern, {(role, operand.name): self.allocate(operand.nbytes) for role, operand in wanted})
+
+    def _draw(self, case: Case, seed: int, variant: int) -> None:
+        for position, operand in enumerate(self.operands):
+            if not operand.has_contents:
+                continue
+            memory = case.memories[INPUT, operand.name]
+            if operand.initial is not None:
+                values = converted(operand.name, operand.initial, operand.dtype)
+                self.device.upload(memory, np.broadcast_to(values, operand.size).copy())
+                continue
+            pattern, span = operand.pattern or (case.pattern, self.setup.spike_span)
+            if pattern is Pattern.RANGE:
+                span = max(span // self._range_shrink, 1)
+            elif pattern is Pattern.SPIKES and operand.rows is None:
+                pattern = Pattern.WHOLE
+            # Spikes share their places, so that their products are not all zero.
+            own_seed = seed * 1000 + (0 if pattern is Pattern.SPIKES else position + 1)
+            rows = [min(max(each, 1), 2**31) for each in operand.rows or (1, 1)]
+            self.device.upload(self._settings, np.array([pattern, own_seed, span, *rows, variant], np.uint32))
+            self._help((DRAW, operand.dtype), (memory, self._settings), operand.size)
+
+    def answer(self, case: Case, seed: int, variant: int) -> Case:
+        """Draws the case's inputs and finds its right outputs. Subscripts are drawn smaller until they are in range."""
+        while True:
+            self._draw(case, seed, variant)
+            if (arguments := self.setup.oracle_arguments) is None:
+                self._believe(case)
+            else:
+                is_discrete = case.pattern in (Pattern.WHOLE, Pattern.SPIKES)
+                self.device.upload(self._settings, np.array([is_discrete], np.int32))
+                memories = [self._settings if each[0] == REGIME else case.memories[each] for each in arguments]
+                self.oracle_seconds = self._run(self._oracle, memories, _ORACLE_SECONDS)
+            if not self._has_faulted(self._oracle):
+                return case
+            spans = [span for operand in self.operands if operand.pattern for span in operand.pattern[1:]]
+            if self._range_shrink >= max(spans, default=1):
+                raise RefusalError(f"{OUT_OF_RANGE} for every input tried: state the operand's initial contents")
+            self._range_shrink *= 4
+
+    def _believe(self, case: Case) -> None:
+        """Takes a hand-written kernel's own results as right. Others may add in another order."""
+        self.restore(case, self.work)
+        by_name = {operand.name: memory for operand, memory in zip(self.operands, self.work, strict=True)}
+        memories = [by_name[param["name"]] for param in self._oracle.built.plan["params"]]
+        self.oracle_seconds = self._run(self._oracle, memories, _HANDWRITTEN_SECONDS)
+        for operand in (operand for operand in self.operands if operand.is_checked):
+            low = high = self.read(by_name[operand.name], operand)
+            if operand.dtype in FLOATS:
+                with np.errstate(all="ignore"):
+                    wide = low.astype(np.float64)
+                    scale = np.abs(wide[np.isfinite(wide)]).max(initial=0)
+                    error = max(4 * ROUNDOFF[operand.dtype], ROUNDOFF[operand.dtype] ** 0.55) * scale
+                    low, high = (np.array(end, low.dtype) for end in (wide - error, wide + error))
+            self.device.upload(case.memories[LOW, operand.name], low)
+            self.device.upload(case.memories[HIGH, operand.name], high)
+
+    def restore(self, case: Case, memories: Sequence[Any]) -> None:
+        for operand, memory in zip(self.operands, memories, strict=True):
+            if operand.has_contents:
+                self.device.copy(memory, case.memories[INPUT, operand.name], padded(operand.nbytes))
+            else:
+                self.device.fill(memory, _POISONS[case.pattern % 2], padded(operand.nbytes))
+
+    def _clear_flags(self) -> None:
+        self.device.fill(self._flags, 0, padded(8 * len(self.operands)))
+
+    def _flagged(self) -> Operand | None:
+        self.device.download(self._flags, flags := np.zeros(len(self.operands), np.int32))
+        return self.operands[int(flags.argmax())] if flags.any() else None
+
+    def _flag_if_different(self, slot: int, one: Any, other: Any) -> None:
+        self._help((SAME, "uint32"), (one, other, self._flags), -(-self.operands[slot].nbytes // 4), slot)
+
+    def check(self, loaded: Loaded, case: Case, seconds: float) -> float:
+        """Gives the launch's duration, or raises WrongResultError."""
+        self.restore(case, self.work)
+        self._clear_flags()
+        duration = self._run(loaded, self.work, seconds)
+        for slot, (operand, memory) in enumerate(zip(self.operands, self.work, strict=True)):
+            if operand.is_checked:
+                ends = (case.memories[LOW, operand.name], case.memories[HIGH, operand.name])
+                self._help((COMPARE, operand.dtype), (memory, *ends, self._flags), operand.size, slot)
+            elif not operand.is_written and case.pattern is Pattern.NORMAL:
+                self._flag_if_different(slot, memory, case.memories[INPUT, operand.name])
+        if self._has_faulted(loaded):
+            raise WrongResultError(OUT_OF_RANGE)
+        if (wrong := self._flagged()) is not None:
+            raise WrongResultError(self._describe(wrong, case))
+        return duration
+
+    def check_repeats(self, loaded: Loaded, spare: Sequence[Any], seconds: float) -> None:
+        """`spare` is another set of operands."""
+        for memories in (self.work, spare):
+            self.restore(self.cases[0], memories)
+            self._run(loaded, memories, seconds)
+        self._clear_flags()
+        for slot, operand in enumerate(self.operands):
+            if operand.is_checked:
+                self._flag_if_different(slot, self.work[slot], spare[slot])
+        if (wrong := self._flagged()) is not None:
+            raise WrongResultError(f"{wrong.name} differs between two runs on the same inputs")
+
+    def _describe(self, operand: Operand, case: Case) -> str:
+        if not operand.is_checked:
+            return f"the input {operand.name} was modified"
+        summary = f"{operand.name} is wrong on {_INPUTS[case.pattern]}"
+        self._failures += 1
+        # Fetching a large output takes longer than many trials.
+        if self._failures > _FAILURES_DESCRIBED and operand.nbytes > 2**20:
+            return summary
+        got = self.read(self.work[self.operands.index(operand)], operand)
+        low, high = (self.read(case.memories[end, operand.name], operand) for end in (LOW, HIGH))
+        with np.errstate(invalid="ignore"):
+            is_wrong = np.asarray((low <= high) & ~((low <= got) & (got <= high)))
+        first = np.unravel_index(is_wrong.argmax(), operand.shape)
+        example = f"{list(map(int, first))} is {got[first]}, not from {low[first]} to {high[first]}"
+        return f"{summary} in {int(is_wrong.sum())} of {operand.size} elements: {example}"

@@ -1,0 +1,152 @@
+"""Kernels that draw inputs and compare outputs where they lie. They are kernel IR, so every back end has them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+
+from loomtune.compiler.ir import Buffer, Const, Expr, For, Let, Stmt, Store, Var
+from loomtune.compiler.ir.build import all_of, call, cast, eq, le, lt
+from loomtune.compiler.ir.dtypes import BITS, BOOL, FLOATS, INDEX, UNSIGNED
+from loomtune.compiler.ir.index import ceildiv
+from loomtune.compiler.ir.kernel import Kernel, Program
+from loomtune.compiler.ir.stmt import PARALLEL, UNROLLED, seq, when
+from loomtune.compiler.target import Target
+
+DRAW, COMPARE, SAME, COPY = "draw", "compare", "same", "copy"
+_THREADS, _PER_THREAD, _PER_CPU_TASK = 256, 8, 4096
+_PEAK = 32.0
+
+
+class Pattern(IntEnum):
+    """What `draw` fills a buffer with. Integers are the same values, scaled."""
+
+    NORMAL = 0
+    # 2 and -3, with mean zero: sums are exact in any order, and no fewer than five terms can cancel.
+    WHOLE = 1
+    # Zero but for about one element in `span`, and the two ends of two rows in three. One end then dominates.
+    SPIKES = 2
+    POSITIVE = 3
+    # Uniform in [0, span).
+    RANGE = 4
+    BITS = 5
+
+
+def _word(value: int) -> Expr:
+    return Const(value, "uint32")
+
+
+def _select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    return call("select", condition, then, otherwise)
+
+
+class _Body:
+    def __init__(self) -> None:
+        self.lets: list[Stmt] = []
+
+    def let(self, value: Expr) -> Var:
+        self.lets.append(Let(var := Var("value", dtype=value.dtype), value))
+        return var
+
+    def scrambled(self, word: Expr) -> Expr:
+        """Wellons's lowbias32 hash."""
+        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+            word = self.let(word)
+            word = call("bitwise_xor", word, call("shift_right", word, _word(shift))) * _word(factor)
+        return self.let(word)
+
+
+def _draw(out: Buffer, settings: Buffer, index: Expr) -> Stmt:
+    body = _Body()
+    pattern, seed, span, stride, length, variant = (body.let(settings[position]) for position in range(6))
+    position = body.let(cast(index, "uint32"))
+    words = [body.scrambled(body.scrambled(seed) + position)]
+    for _ in range(2):
+        words.append(body.scrambled(words[-1] + _word(0x9E3779B9)))
+    halves = [call(op, word, _word(by)) for word in words for op, by in (("shift_right", 16), ("bitwise_and", 0xFFFF))]
+    # The sum of six uniform numbers: close to normal, and far cheaper than a logarithm and a cosine.
+    normal = body.let((cast(sum(halves[1:], halves[0]), "float32") - 3 * 65535.0) * (2**0.5 / 65536))
+
+    def number(value: float) -> Expr:
+        return Const(value, "float32")
+
+    along, row = body.let(position // stride % length), position // stride // length + position % stride
+    turn = body.let((row + variant) % _word(3))
+    is_first, is_last = eq(along, 0), eq(along + _word(1), length)
+    is_highest = call("or", call("and", is_last, eq(turn, 0)), call("and", is_first, eq(turn, 1)))
+    is_spike = call("or", eq(words[0] % span, 0), call("and", call("or", is_first, is_last), lt(turn, 2)))
+    spike = body.let(_select(is_highest, number(_PEAK + 1), _select(is_spike, number(_PEAK), number(0))))
+    is_odd = eq(variant % _word(2), 1)
+    floats = {
+        Pattern.WHOLE: _select(lt(words[0] % _word(5), 3), number(2), number(-3)),
+        Pattern.SPIKES: _select(is_odd, number(0) - spike, spike),
+        Pattern.POSITIVE: call("abs", normal) + 0.25,
+    }
+    value: Expr = normal
+    for each, drawn in floats.items():
+        value = _select(eq(pattern, each), drawn, value)
+    is_spiked = eq(pattern, Pattern.SPIKES)
+    if out.dtype == BOOL:
+        value = _select(is_spiked, call("ne", lt(0, spike), is_odd), lt(0, value))
+    elif out.dtype not in FLOATS:
+        scaled = value * _select(is_spiked, number(3), number(20))
+        value = cast(call("abs", scaled) if out.dtype in UNSIGNED else scaled, out.dtype)
+        bits = cast(words[0], out.dtype)
+        if BITS[out.dtype] == 64:
+            bits = call("shift_left", bits, Const(32, out.dtype)) + cast(words[1], out.dtype)
+        value = _select(eq(pattern, Pattern.BITS), bits, value)
+        value = _select(eq(pattern, Pattern.RANGE), cast(words[0] % span, out.dtype), value)
+    return seq([*body.lets, Store(out[index], cast(value, out.dtype))])
+
+
+def _compare(buffers: Sequence[Buffer], flag: Stmt, index: Expr) -> Stmt:
+    body = _Body()
+    got, low, high = (body.let(buffer[index]) for buffer in buffers)
+    is_inside = all_of([le(low, got), le(got, high)])
+    return seq([*body.lets, when(all_of([le(low, high), call("not", is_inside)]), flag)])
+
+
+def _over_elements(
+    params: Sequence[Buffer], symbols: Sequence[Var], target: Target, element: Callable[[Expr], Stmt]
+) -> Program:
+    count = symbols[0]
+    if target.is_gpu:
+        block, thread = Var("block", ceildiv(count, _THREADS * _PER_THREAD)), Var("thread", _THREADS)
+        step = Var("step", _PER_THREAD)
+        index = (block * _PER_THREAD + step) * _THREADS + thread
+        body = For(step, when(lt(index, count), element(index)), UNROLLED if params[2:] else "serial")
+    else:
+        block, thread = Var("block", 1), Var("thread", 1)
+        task, step = Var("task", ceildiv(count, _PER_CPU_TASK)), Var("step", _PER_CPU_TASK)
+        index = task * _PER_CPU_TASK + step
+        body = For(task, For(step, when(lt(index, count), element(index))), PARALLEL)
+    return Program("helper", tuple(params), (), tuple(symbols), (Kernel("helper", block, thread, body),))
+
+
+def helper_program(kind: str, dtype: str, target: Target) -> Program:
+    """Parameters, then sizes:
+
+    - `draw`: out, settings (pattern, seed, span, stride and length of a row, variant); count
+    - `compare`: got, low, high, flags; count, the flag to set if an element lies outside its interval
+    - `same`: one, other, flags; count, the flag to set if they differ
+    - `copy`: to, source; count
+    """
+    # WGSL has no 64-bit indices.
+    count = Var("count", None, INDEX, (0, 2**30) if target.kind == "webgpu" else None)
+    slot = Var("slot", None, INDEX, (0, 2**20))
+    dtype = "uint8" if dtype == BOOL and kind == COMPARE and target.kind != "webgpu" else dtype
+    first, second, third = (Buffer(name, (count,), dtype) for name in ("first", "second", "third"))
+    flags = Buffer("flags", (slot + 1,), "int32")
+    flag = Store(flags[slot], Const(1, "int32"))
+    if kind == DRAW:
+        settings = Buffer("settings", (6,), "uint32")
+        return _over_elements((first, settings), (count,), target, lambda index: _draw(first, settings, index))
+    if kind == COPY:
+        return _over_elements((first, second), (count,), target, lambda index: Store(first[index], second[index]))
+    if kind == SAME:
+        params: tuple[Buffer, ...] = (first, second, flags)
+        return _over_elements(
+            params, (count, slot), target, lambda index: when(call("ne", first[index], second[index]), flag)
+        )
+    params = (first, second, third, flags)
+    return _over_elements(params, (count, slot), target, lambda index: _compare(params[:3], flag, index))

@@ -1,0 +1,297 @@
+"""Rewrites an unscheduled function into one that gives, for each output element, the interval of right answers."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from loomtune.compiler.ir import (
+    Allocate,
+    Axis,
+    Block,
+    Buffer,
+    Const,
+    Expr,
+    For,
+    Function,
+    If,
+    Let,
+    Load,
+    Seq,
+    Stmt,
+    Store,
+    Var,
+    While,
+)
+from loomtune.compiler.ir.build import call, cast, eq, lt
+from loomtune.compiler.ir.dtypes import FLOATS, HALVES, highest, lowest
+from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, nest, seq, statements
+from loomtune.compiler.ir.traverse import Rewriter, buffers_read, buffers_written, fresh_copies, loads, walk
+from loomtune.tuner.checking.rounding import ROUNDOFF, UNBOUNDED, Analysis, Bounded, magnitude, total, unit_error
+from loomtune.tuner.checking.sharing import named_shares, tree_size
+from loomtune.tuner.operands import Nest, covers, overwritten, plain_nest, updates_of
+
+INPUT, LOW, HIGH, REGIME = "input", "low", "high", "regime"
+_LARGEST_INLINED = 400
+_EXACT_SUMS_BELOW = 2**23
+_LOOSEST_SUM = 2**-6
+
+
+class Reference(NamedTuple):
+    function: Function
+    # For each of its parameters: what it is, and of which parameter of the original function.
+    arguments: list[tuple[str, str]]
+
+
+def _allowances(count: int, dtype: str, is_whole: bool) -> tuple[float, float]:
+    """The error allowed to a sum, relative to its terms' total size: on continuous and on whole-number inputs.
+
+    Continuous terms round independently, so errors grow with the square root of their count. Terms with few distinct
+    values can all round the same way, unless they are whole numbers, which add exactly in any order; a little is
+    left for a kernel that keeps a running mean instead. Half types are accumulated wider, but partial sums round.
+    """
+    roundoff = ROUNDOFF["float32" if dtype in HALVES else dtype]
+    partials = 2 * unit_error(dtype) if dtype in HALVES else 0.0
+    continuous = roundoff * (4 + min(count, 16 * math.sqrt(count))) + partials
+    if is_whole:
+        return continuous, 4 * roundoff * min(1, 2**20 / count) + 2 * partials / math.sqrt(count)
+    return continuous, max(continuous, min(roundoff * count, _LOOSEST_SUM))
+
+
+class _Rewrite:
+    """One pass. A buffer found to carry an error joins `inexact`, and a pass that finds none new is the last."""
+
+    def __init__(self, function: Function, wide: str, inexact: set[Buffer]) -> None:
+        self._function = function
+        self._inexact = inexact
+        self._analysis = Analysis(wide, self._load)
+        self._written = set(buffers_written(function.body))
+        self._overwritten = overwritten(function)
+        self._regime = Buffer("is_discrete", (1,), "int32")
+        self._values: dict[Buffer, Buffer] = {}
+        self._errors: dict[Buffer, Buffer] = {}
+        self._allocated: set[Buffer] = set()
+        self._inlined: dict[Buffer, tuple[Load, Bounded]] = {}
+        self._whole: dict[Buffer, bool] = {}
+        # For sums: the relative error of a result too large to have been added exactly.
+        self._large_sums: dict[Buffer, float] = {}
+        self._names = 0
+
+    def _name(self) -> str:
+        self._names += 1
+        return f"reference_{self._names}"
+
+    def _twin(self, twins: dict[Buffer, Buffer], buffer: Buffer, dtype: str) -> Buffer:
+        if buffer not in twins:
+            scope = buffer.scope if buffer in self._allocated else "global"
+            twins[buffer] = Buffer(self._name(), buffer.shape, dtype, scope)
+        return twins[buffer]
+
+    def _value_of(self, buffer: Buffer) -> Buffer:
+        return self._twin(self._values, buffer, self._analysis.widened(buffer.dtype))
+
+    def _error_of(self, buffer: Buffer) -> Buffer:
+        self._inexact.add(buffer)
+        return self._twin(self._errors, buffer, self._analysis.wide)
+
+    def _load(self, load: Load, indices: tuple[Expr, ...]) -> Bounded:
+        buffer, analysis = load.buffer, self._analysis
+        if buffer in self._inlined:
+            target, result = self._inlined[buffer]
+            axes = {axis: index for axis, index in zip(target.args, indices, strict=True) if isinstance(axis, Var)}
+            rewriter = Rewriter(axes)
+            return Bounded(rewriter.expr(result.value), result.error and rewriter.expr(result.error), result.is_whole)
+        if buffer in self._function.params and buffer not in self._written:
+            return Bounded(cast(Load(buffer, indices), analysis.widened(buffer.dtype)), None, True)
+        value = Load(self._value_of(buffer), indices)
+        error: Expr | None = Load(self._error_of(buffer), indices) if buffer in self._inexact else None
+        if buffer in self._large_sums:
+            size = magnitude(value)
+            large = analysis.choose(lt(size, _EXACT_SUMS_BELOW), 0, size * self._large_sums[buffer])
+            error = total(error, large, analysis.rounding(size, buffer.dtype))
+        return Bounded(value, error, self._whole.get(buffer, False))
+
+    def _subscripts(self, target: Load) -> tuple[Expr, ...]:
+        return tuple(self._analysis.of(index).value for index in target.args)
+
+    def _store(self, buffer: Buffer, indices: tuple[Expr, ...], result: Bounded, is_update: bool = False) -> Stmt:
+        self._whole[buffer] = result.is_whole and not is_update and self._whole.get(buffer, True)
+        value = cast(result.value, self._analysis.widened(buffer.dtype))
+        stores = [Store(Load(self._value_of(buffer), indices), value)]
+        if result.error is not None or buffer in self._inexact:
+            # The error comes first, since it may read the element's old value.
+            stores.insert(0, Store(Load(self._error_of(buffer), indices), self._analysis.error_of(result)))
+        return named_shares(stores)
+
+    def _let(self, stmt: Let) -> Iterator[Stmt]:
+        result = self._analysis.of(stmt.value)
+        var = Var(stmt.var.name, dtype=self._analysis.wide) if stmt.var.dtype in FLOATS else stmt.var
+        error = result.error and Var(f"{var.name}_error", dtype=self._analysis.wide)
+        self._analysis.name(stmt.var, Bounded(var, error, result.is_whole))
+        yield Let(var, result.value)
+        if error and result.error:
+            yield Let(error, result.error)
+
+    def _stmt(self, stmt: Stmt, is_update: bool = False) -> Stmt:
+        analysis = self._analysis
+        if isinstance(stmt, Seq):
+            return seq([self._stmt(each, is_update) for each in stmt.stmts])
+        if isinstance(stmt, Store):
+            return self._store(stmt.target.buffer, self._subscripts(stmt.target), analysis.of(stmt.value), is_update)
+        if isinstance(stmt, Let):
+            return seq(self._let(stmt))
+        if isinstance(stmt, Allocate):
+            self._allocated.add(stmt.buffer)
+            errors = [self._error_of(stmt.buffer)] if stmt.buffer in self._inexact else []
+            return seq(Allocate(buffer) for buffer in (self._value_of(stmt.buffer), *errors))
+        if isinstance(stmt, For):
+            if not stmt.extent.has_load:
+                return For(stmt.var, self._stmt(stmt.body, is_update))
+            var = Var(stmt.var.name, analysis.of(stmt.extent).value)
+            analysis.name(stmt.var, Bounded(var, None, True))
+            return For(var, self._stmt(stmt.body, is_update))
+        if isinstance(stmt, If):
+            branches = (self._stmt(branch, is_update) for branch in (stmt.then, stmt.otherwise))
+            return If(analysis.of(stmt.condition).value, *branches)
+        if isinstance(stmt, While):
+            return While(analysis.of(stmt.condition).value, self._stmt(stmt.body, is_update))
+        return self._block(stmt) if isinstance(stmt, Block) else stmt
+
+    def _block(self, block: Block) -> Block:
+        axes = tuple(axis._replace(value=self._analysis.of(axis.value).value) for axis in block.axes)
+        init = block.init and self._stmt(block.init)
+        reduced = [axis.var.high + 1 for axis in axes if axis.kind == REDUCE]
+        if terms := updates_of(block, "add"):
+            body = seq(self._sum(target, term, math.prod(reduced)) for target, term in terms)
+        else:
+            body = self._stmt(block.body, bool(reduced))
+        return Block(block.name, axes, body, init, self._analysis.of(block.guard).value)
+
+    def _sum(self, target: Load, written: Expr, count: int) -> Stmt:
+        buffer, indices, term = target.buffer, self._subscripts(target), self._analysis.term(written)
+        self._whole[buffer] = False
+        error = term.error
+        if buffer.dtype in FLOATS:
+            continuous, discrete = _allowances(count, buffer.dtype, term.is_whole)
+            allowance = self._analysis.choose(eq(self._regime[0], 0), continuous, discrete)
+            error = total(error, magnitude(term.value) * allowance)
+            self._large_sums[buffer] = _allowances(count, buffer.dtype, False)[1]
+        sums = [(Load(self._value_of(buffer), indices), term.value)]
+        sums += [] if error is None else [(Load(self._error_of(buffer), indices), error)]
+        return seq(Store(element, element + addend) for element, addend in sums)
+
+    def _extreme(self, plain: Nest) -> Stmt | None:
+        """A maximum or minimum of inexact values becomes two reductions, which stay parallel."""
+        block, analysis = plain.block, self._analysis
+        for op in ("max", "min"):
+            found = updates_of(block, op)
+            if len(found) != 1 or not isinstance(block.init, Store) or found[0][0].dtype not in FLOATS:
+                continue
+            target, term = found[0][0], analysis.of(found[0][1])
+            if term.error is None:
+                return None
+            indices = self._subscripts(target)
+            value, error = Load(self._value_of(target.buffer), indices), Load(self._error_of(target.buffer), indices)
+            start, update = analysis.of(block.init.value).value, call(op, value, term.value)
+            first = Block(block.name, block.axes, Store(value, update), Store(value, start))
+            excess = analysis.beyond(op, term) - value if op == "max" else value - analysis.beyond(op, term)
+            farthest = Store(error, call("max", error, excess))
+            second = Block(self._name(), block.axes, farthest, Store(error, analysis.number(0)))
+            copies = fresh_copies([*plain.loops, *(axis.var for axis in block.axes)])
+            return seq([nest(plain.loops, first), Rewriter(copies).stmt(nest(plain.loops, second))])
+        return None
+
+    def _inline(self, plain: Nest, later: Sequence[Stmt], writers: Counter[Buffer]) -> bool:
+        """Elementwise results are not stored, at 16 bytes an element, unless they would be computed many times."""
+        store = plain.block.body
+        if not isinstance(store, Store) or any(axis.kind != SPATIAL for axis in plain.block.axes):
+            return False
+        buffer = store.target.buffer
+        if writers[buffer] > 1 or buffer not in self._overwritten or not covers(plain, store.target):
+            return False
+        sources = {load.buffer for load in loads(store.value)}
+        if any(not sources.isdisjoint(buffers_written(stmt)) for stmt in later):
+            return False
+        result = self._analysis.of(store.value)
+        if result.error is not None:
+            readers = (stmt for stmt in later if buffer in buffers_read(stmt))
+            if any(_iterations(stmt) > 4 * buffer.size.high for stmt in readers):
+                return False
+        if tree_size(result.value, result.error) > _LARGEST_INLINED:
+            return False
+        units = Rewriter({axis.var: Const(0) for axis in plain.block.axes if axis.var.high == 0})
+        result = Bounded(units.expr(result.value), result.error and units.expr(result.error), result.is_whole)
+        self._inlined[buffer] = (store.target, result)
+        return True
+
+    def _over(self, buffer: Buffer) -> tuple[list[Var], tuple[Axis, ...], tuple[Expr, ...]]:
+        loops = [Var("i", extent) for extent in buffer.shape]
+        axes = tuple(Axis(Var("v", loop.extent), SPATIAL, loop) for loop in loops)
+        return loops, axes, tuple(axis.var for axis in axes)
+
+    def _copy_in(self, param: Buffer) -> Stmt:
+        loops, axes, indices = self._over(param)
+        body = self._store(param, indices, Bounded(Load(param, indices), None, True))
+        return nest(loops, Block(self._name(), axes, body))
+
+    def _interval(self, param: Buffer, low: Buffer, high: Buffer) -> Stmt:
+        """Rounding is monotonic, so a right result rounds to between the rounded ends. An empty interval allows all."""
+        analysis = self._analysis
+        loops, axes, indices = self._over(param)
+        value, error, _ = self._load(Load(param, indices), indices)
+        ends = [cast(value, param.dtype)] * 2
+        if error is not None:
+            wide = cast(value, analysis.wide)
+            moved = [wide - error, wide + error]
+            if param.dtype not in FLOATS:
+                least, most = analysis.number(lowest(param.dtype)), analysis.number(highest(param.dtype))
+                moved = [call("max", call("ceil", moved[0]), least), call("min", call("floor", moved[1]), most)]
+            ends = [
+                call(
+                    "select",
+                    lt(error, UNBOUNDED / 1e10 if param.dtype in FLOATS else 2**20),
+                    call("select", eq(error, 0), exact, cast(end, param.dtype)),
+                    Const(empty, param.dtype),
+                )
+                for exact, end, empty in zip(ends, moved, (1, 0), strict=True)
+            ]
+        stores = [Store(Load(buffer, indices), end) for buffer, end in zip((low, high), ends, strict=True)]
+        return nest(loops, Block(self._name(), axes, named_shares(stores)))
+
+    def reference(self) -> Reference:
+        function = self._function
+        outputs = [param for param in function.params if param in self._written]
+        inputs = [param for param in function.params if param not in self._overwritten]
+        body = [self._copy_in(param) for param in outputs if param in inputs]
+        top = statements(function.body)
+        writers = Counter(buffer for stmt in top for buffer in buffers_written(stmt))
+        for position, stmt in enumerate(top):
+            plain = plain_nest(stmt)
+            if not (plain and self._inline(plain, top[position + 1 :], writers)):
+                body.append((plain and self._extreme(plain)) or self._stmt(stmt))
+        params, arguments = [*inputs, self._regime], [*((INPUT, param.name) for param in inputs), (REGIME, "")]
+        for param in outputs:
+            low, high = (Buffer(self._name(), param.shape, param.dtype) for _ in range(2))
+            body.append(self._interval(param, low, high))
+            params += [low, high]
+            arguments += [(LOW, param.name), (HIGH, param.name)]
+        twins = (*self._values.items(), *self._errors.items())
+        temporaries = tuple(twin for buffer, twin in twins if buffer not in self._allocated)
+        return Reference(Function("reference", tuple(params), seq(body), temporaries), arguments)
+
+
+def _iterations(root: Stmt) -> int:
+    blocks = [stmt for stmt in walk(root) if isinstance(stmt, Block)]
+    return max((math.prod(axis.var.high + 1 for axis in block.axes) for block in blocks), default=0)
+
+
+def reference_of(function: Function, wide: str = "float64") -> Reference:
+    """The function must have static shapes. Its loop kinds, scopes and annotations are dropped."""
+    inexact: set[Buffer] = set()
+    while True:
+        before = len(inexact)
+        reference = _Rewrite(function, wide, inexact).reference()
+        if len(inexact) == before:
+            return reference

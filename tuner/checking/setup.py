@@ -1,0 +1,144 @@
+"""Works out, away from the device, how a function's kernels will be checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import Block, Buffer, Call, Function, Load
+from loomtune.compiler.ir.dtypes import FLOATS, size_of
+from loomtune.compiler.ir.stmt import REDUCE
+from loomtune.compiler.ir.traverse import buffers_written, expressions, nodes, walk
+from loomtune.compiler.target import Target
+from loomtune.tuner import build
+from loomtune.tuner.checking.helpers import COMPARE, COPY, DRAW, SAME, Pattern, helper_program
+from loomtune.tuner.checking.reference import reference_of
+from loomtune.tuner.operands import index_limits, overwritten
+
+HelperName = tuple[str, str]
+_NEED_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "acosh"}
+_SPIKES_IN_A_ROW = 8
+
+
+class Operand(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    # Whether what it holds before a launch may matter. If not, it is poisoned.
+    has_contents: bool
+    is_written: bool
+    is_checked: bool
+    # Contents that replace random ones. If it is also written, they are restored before every launch, timed or not.
+    initial: Sequence[float] | None
+    # For an integer that is a subscript, or packed bits: how it is always drawn, with the span.
+    pattern: tuple[Pattern, int] | None
+    # The stride and length of the rows that are reduced, if it is one of the largest inputs.
+    rows: tuple[int, int] | None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * size_of(self.dtype)
+
+
+class Setup(NamedTuple):
+    operands: list[Operand]
+    sizes: Mapping[str, int]
+    # The input sets that every candidate meets.
+    patterns: list[Pattern]
+    spike_span: int
+    oracle: build.Built
+    # What the oracle's parameters are (see `Reference`). None for a kernel that is simply run and believed.
+    oracle_arguments: list[tuple[str, str]] | None
+
+
+def _rows(shape: Sequence[int], length: int) -> tuple[int, int]:
+    """The innermost run of dimensions that holds `length` elements, or else the last dimension."""
+    for end in range(len(shape), 0, -1):
+        for start in range(end):
+            if math.prod(shape[start:end]) == length:
+                return math.prod(shape[end:]), length
+    return 1, shape[-1] if shape else 1
+
+
+def _shape(buffer: Buffer) -> tuple[int, ...]:
+    return tuple(extent.high for extent in buffer.shape)
+
+
+def _require_match(function: Function, reference: Function, initial: Mapping[str, Sequence[float]]) -> None:
+    params = {param.name: param for param in function.params}
+    for wanted in reference.params:
+        found = params.get(wanted.name)
+        if found is None or (found.dtype, _shape(found)) != (wanted.dtype, _shape(wanted)):
+            described = f"{wanted.name}: {wanted.dtype}{list(_shape(wanted))}"
+            raise RefusalError(f"the reference has the parameter {described}, and {function.name} does not")
+    for name, values in initial.items():
+        if name not in params:
+            raise RefusalError(f"initial contents are given for {name}, but there are only {', '.join(params)}")
+        if len(values) not in (1, params[name].size.high):
+            raise RefusalError(f"{name} takes 1 or {params[name].size.high} initial values, not {len(values)}")
+
+
+def set_up(
+    function: Function,
+    reference: Function,
+    sizes: Mapping[str, int],
+    initial: Mapping[str, Sequence[float]],
+    target: Target,
+) -> Setup:
+    """Both functions have static shapes, and may be one function."""
+    _require_match(function, reference, initial)
+    calls = [
+        node for each in (function, reference) for node in nodes(*expressions(each.body)) if isinstance(node, Call)
+    ]
+    operations = {node.op for node in calls}
+    clocks = {node.args[0].args[0] for node in calls if node.op == "timer_init"}
+    timers = {load.buffer.name for load in clocks if isinstance(load, Load)}
+    checked = {buffer.name for buffer in buffers_written(reference.body) if buffer in reference.params} - timers
+    written = {buffer.name for buffer in buffers_written(function.body) if buffer in function.params} | checked
+    poisoned = {buffer.name for buffer in overwritten(reference) if buffer in reference.params} - set(initial)
+    limits = {buffer.name: limit for each in (function, reference) for buffer, limit in index_limits(each).items()}
+    blocks = [stmt for stmt in walk(reference.body) if isinstance(stmt, Block)]
+    longest = max((math.prod(a.var.high + 1 for a in block.axes if a.kind == REDUCE) for block in blocks), default=1)
+    largest = max((param.size.high for param in function.params if param.name not in poisoned), default=0)
+    has_bit_fields = not operations.isdisjoint(("bitwise_and", "shift_right"))
+
+    def operand(param: Buffer) -> Operand:
+        name, is_integer = param.name, param.dtype not in FLOATS
+        # The flags and counters of a hand-written kernel start at zero unless the job says otherwise.
+        is_counter = function.is_handwritten and is_integer and name in written and name not in poisoned
+        bits = (Pattern.BITS, 1) if is_integer and has_bit_fields else None
+        return Operand(
+            name,
+            param.dtype,
+            _shape(param),
+            has_contents=name not in poisoned,
+            is_written=name in written,
+            is_checked=name in checked,
+            initial=initial.get(name, [0] if is_counter else None),
+            pattern=(Pattern.RANGE, max(min(limits[name], 2**31), 1)) if is_integer and name in limits else bits,
+            rows=_rows(_shape(param), longest) if param.size.high * 2 > largest else None,
+        )
+
+    patterns = [Pattern.NORMAL, Pattern.WHOLE]
+    patterns += [Pattern.SPIKES] if longest > 1 else []
+    patterns += [Pattern.POSITIVE] if operations & _NEED_POSITIVE else []
+    oracle, arguments = reference, None
+    if not reference.is_handwritten:
+        oracle, arguments = reference_of(reference, "float32" if target.kind == "webgpu" else "float64")
+    built = build.compile_draft(build.draft(build.lower_scheduled(oracle, target), target, oracle), target)
+    span = max(longest // _SPIKES_IN_A_ROW, 4)
+    return Setup([operand(param) for param in function.params], sizes, patterns, span, built, arguments)
+
+
+def helpers_for(dtypes: Sequence[str]) -> list[HelperName]:
+    return [(SAME, "uint32"), (COPY, "uint32"), *((kind, dtype) for dtype in dtypes for kind in (DRAW, COMPARE))]
+
+
+def build_helper(name: HelperName, target: Target) -> build.Built:
+    return build.compile_draft(build.draft(helper_program(*name, target), target), target)

@@ -1,0 +1,69 @@
+"""Times calls back to back, over enough copies of the operands that no cache serves them."""
+
+from __future__ import annotations
+
+import statistics
+from typing import Any
+
+from loomtune.tuner.checking.checker import Checker, Loaded
+from loomtune.tuner.checking.helpers import COPY
+from loomtune.tuner.checking.reference import INPUT
+
+WARM_UPS, REPLAYS = 2, 7
+_ROTATED_BYTES, _FEWEST_CALLS, _MOST_COPIES = 200_000_000, 10, 256
+# A full timing makes fewer calls rather than take longer than this.
+_FULL_SECONDS, _SCREEN_SECONDS = 0.25, 0.002
+
+
+def rotation(operand_bytes: int) -> tuple[int, int]:
+    """How many copies of the operands to rotate over, and how many calls make one replay."""
+    copies = min(max(-(-_ROTATED_BYTES // max(operand_bytes, 1)), 2), _MOST_COPIES)
+    return copies, -(-_FEWEST_CALLS // copies) * copies
+
+
+class Timer:
+    """`duration` is always a rough figure for one call, in seconds. Results are microseconds a call."""
+
+    def __init__(self, checker: Checker) -> None:
+        self._checker, self._device = checker, checker.device
+        operands, case = checker.operands, checker.cases[0]
+        count, self._calls = rotation(sum(operand.nbytes for operand in operands))
+        self.copies = [[checker.allocate(operand.nbytes) for operand in operands] for _ in range(count)]
+        for memories in self.copies:
+            checker.restore(case, memories)
+        copy = checker.helpers[COPY, "uint32"]
+        self._resets = [
+            [
+                self._device.bind(copy, (memory, case.memories[INPUT, operand.name]), [-(-operand.nbytes // 4)])
+                for operand, memory in zip(operands, memories, strict=True)
+                if operand.is_written and operand.initial is not None
+            ]
+            for memories in self.copies
+        ]
+        self._drifts = any(operand.is_written and operand.has_contents for operand in operands)
+
+    def _time(self, loaded: Loaded, calls: int, warm_ups: int, replays: int) -> float:
+        def median(sequence: list[Any]) -> float:
+            return statistics.median(self._device.time(sequence, warm_ups + replays)[warm_ups:]) if sequence else 0.0
+
+        copies = self.copies[:calls]
+        for memories in copies if self._drifts else ():
+            self._checker.restore(self._checker.cases[0], memories)
+        bound = [self._checker.bind(loaded, memories) for memories in copies]
+        turns = [turn % len(copies) for turn in range(calls)]
+        whole = median([call for turn in turns for call in (*self._resets[turn], bound[turn])])
+        resets = median([call for turn in turns for call in self._resets[turn]])
+        # Noise must not make a difference vanish.
+        return max(whole - resets, whole / 20, 1e-9) / calls * 1e6
+
+    def screen(self, loaded: Loaded, duration: float) -> float:
+        return self._time(loaded, min(max(int(_SCREEN_SECONDS / duration), 1), self._calls), 1, 1)
+
+    def is_cheap(self, duration: float) -> bool:
+        """Whether a full timing costs little more than a screen."""
+        return duration * self._calls * (WARM_UPS + REPLAYS) < 2 * _SCREEN_SECONDS
+
+    def full(self, loaded: Loaded, duration: float) -> float:
+        if calls := int(_FULL_SECONDS / duration / (WARM_UPS + REPLAYS)):
+            return self._time(loaded, min(calls, self._calls), WARM_UPS, REPLAYS)
+        return self._time(loaded, 1, 0, 3 if duration < _FULL_SECONDS else 1)

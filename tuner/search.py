@@ -1,0 +1,312 @@
+"""One task's search, in rounds that the caller can store between."""
+
+from __future__ import annotations
+
+import math
+import queue
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.tuner.build import Built
+from loomtune.tuner.candidates import DEFAULT, Outline
+from loomtune.tuner.checking import station
+from loomtune.tuner.checking.setup import Setup
+from loomtune.tuner.checking.station import Measurement
+from loomtune.tuner.children import ChildDiedError
+from loomtune.tuner.records import OK, Choice, Neighbour, Outcome, Task, Trial, key_of
+from loomtune.tuner.strategies import STRATEGIES, Hint, Landscape, Point, Strategy
+from loomtune.tuner.trials import Pipeline, Result, failure_of
+from loomtune.tuner.workload import distance
+
+if TYPE_CHECKING:
+    from loomtune.tuner.engine import Engine
+
+_POLL_SECONDS = 0.1
+_FINALISTS, _CLOSE_SECOND = 4, 1.04
+# With no budget: how near the device's floor is near enough, and after how many failures in a row to give up.
+_NEAR_FLOOR, _MOST_FAILURES = 1.03, 200
+# With no budget, a search that is still finding gains stops at this many times its strategy's patience.
+_LONGEST = 3
+_FINAL_SECONDS, _FINAL_SHARE = 0.2, 0.08
+_FALLBACK: list[Choice] = [{"rule": DEFAULT, "knobs": {}}]
+
+
+class _CancelledError(Exception):
+    pass
+
+
+def _never() -> bool:
+    return False
+
+
+def _hints(landscape: Landscape, features: Sequence[float], neighbours: Sequence[Neighbour]) -> list[Hint]:
+    ranked = []
+    for neighbour in neighbours:
+        worked = sorted((trial.latency_us, place) for place, trial in enumerate(neighbour.trials) if trial.latency_us)
+        gap = min(distance(features, neighbour.features), 10)
+        for latency, place in worked:
+            if (point := landscape.closest(neighbour.trials[place].candidate)) is not None:
+                slowdown = latency / worked[0][0]
+                ranked.append((math.log(slowdown) + 0.05 * gap, Hint(point, slowdown)))
+    return [hint for _, hint in sorted(ranked)]
+
+
+class Search:
+    """Made by `Engine.search`. Call `round` until `is_done`, then `finish`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        task: Task,
+        history: Sequence[Trial],
+        known: Sequence[Trial],
+        neighbours: Sequence[Neighbour],
+        spent_seconds: float,
+    ) -> None:
+        self._engine, self._task, self._neighbours = engine, task, neighbours
+        self.pipeline = Pipeline(engine, task)
+        self._origin = time.perf_counter() - spent_seconds
+        self._known = [replace(trial, number=-1 - place) for place, trial in enumerate(known)]
+        self._trials = list(history)
+        self._next_number = max((trial.number + 1 for trial in history), default=0)
+        self._measured = len({trial.digest for trial in history if trial.status == OK})
+        self._out: dict[str, Point | None] = {}
+        self._strategy: Strategy | None = None
+        self._outlining: Future[Outline] | None = None
+        self._has_fallen_back = any(trial.candidate == _FALLBACK for trial in (*known, *history))
+        self._is_closed = False
+        self._polled = 0.0
+        self._reason = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.pipeline.is_stopped = True
+        if not self._is_closed:
+            self._is_closed = True
+            self._engine.device_thread.submit(self._engine.release)
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self._reason)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._origin
+
+    def _poll(self, cancelled: Callable[[], bool]) -> None:
+        if self.seconds - self._polled >= _POLL_SECONDS:
+            self._polled = self.seconds
+            if cancelled():
+                raise _CancelledError
+
+    def _await(self, future: Future[Any], cancelled: Callable[[], bool]) -> Any:
+        while not wait([future], _POLL_SECONDS).done:
+            self._poll(cancelled)
+        return future.result()
+
+    def _cancel(self) -> None:
+        self._reason, self.pipeline.is_stopped = "cancelled", True
+        # A long launch must not hold up the next task.
+        if not wait([self._engine.device_thread.submit(_never)], 1).done:
+            self._engine.station.kill()
+
+    def _start(self, cancelled: Callable[[], bool]) -> Strategy:
+        if self._strategy is not None:
+            return self._strategy
+        task, pipeline = self._task, self.pipeline
+        if task.strategy not in STRATEGIES:
+            raise RefusalError(f"unknown strategy {task.strategy!r}: choose from {', '.join(STRATEGIES)}")
+        if self._outlining is None:
+            self._outlining = pipeline.ask("outline")
+            pipeline.start()
+        self._outline: Outline = self._await(self._outlining, cancelled)
+        self._engine.request_helpers(self._outline.dtypes)
+        landscape = Landscape(self._outline.parts)
+        hints = _hints(landscape, self._outline.features, self._neighbours)
+        strategy = STRATEGIES[task.strategy](landscape, task.seed, self._engine.width, hints)
+        for earlier in (self._known, self._trials):
+            # Asking for more search earns a fresh measure of patience.
+            strategy.since_gain = 0
+            for trial in earlier:
+                if (point := landscape.find(trial.candidate)) is not None:
+                    strategy.observe(point, trial.latency_us)
+                if trial.digest:
+                    pipeline.remember(trial.digest, Measurement(trial.status, trial.reason, trial.latency_us))
+        pipeline.best_us = next((trial.latency_us for trial in self._ranked()), None)
+        self._strategy = strategy
+        return strategy
+
+    def _ranked(self) -> list[Trial]:
+        """The fastest trial of each kernel that works, fastest first."""
+        worked = [trial for trial in (*self._trials, *self._known) if trial.status == OK]
+        worked.sort(key=lambda trial: trial.latency_us or math.inf)
+        kernels: dict[str, Trial] = {}
+        for trial in worked:
+            kernels.setdefault(trial.digest or trial.key, trial)
+        return list(kernels.values())
+
+    def _final_seconds(self) -> float:
+        return max(_FINAL_SECONDS, min(_FINAL_SHARE * (self._task.seconds or 0), 1.0))
+
+    def _spent(self, strategy: Strategy) -> str:
+        """Why the search should end now, if it should."""
+        task, best = self._task, self.pipeline.best_us
+        if best is None or not (self._measured or self._known):
+            return ""
+        if task.seconds is not None:
+            # Time is kept for the finalists and, on the CPU, for a batch that cannot be cut short.
+            usual = self.pipeline.usual
+            reserve = self._final_seconds() / 2 + 2 * usual("measure") + usual("draft")
+            reserve += 0 if self._engine.info.target.is_gpu else usual("compile") / 2
+            return "the time is used up" if self.seconds + reserve >= task.seconds else ""
+        if task.trials is not None or task.strategy == "exhaustive":
+            return ""
+        target = self._engine.info.target
+        if target.kind == "cuda" and best <= _NEAR_FLOOR * self._outline.cost.floor_us(target) and self._measured > 5:
+            return "the best kernel is near the device's limit"
+        if strategy.has_converged:
+            return "the search has converged"
+        effort = _LONGEST * (1 if task.strategy == "default" else 3) * math.sqrt(len(self._outline.parts))
+        return "the default budget is used up" if self._measured >= effort * strategy.patience else ""
+
+    def _fill(self, strategy: Strategy) -> None:
+        engine, task = self._engine, self._task
+        if engine.info.target.is_gpu:
+            # A few more than there are builders, since some are waiting for the device.
+            room = engine.width + max(engine.width // 4, 1) - len(self._out)
+        else:
+            room = 0 if self._out else engine.width
+        has_worked = bool(strategy.ranking)
+        left = math.inf if task.trials is None else task.trials - len(self._trials) - len(self._out)
+        is_hopeless = not has_worked and (
+            len(strategy.results) >= _MOST_FAILURES + len(self._known)
+            or (task.seconds is not None and self.seconds > task.seconds and len(self._trials) >= engine.width)
+        )
+        batch = []
+        while len(batch) < min(room, left) and not is_hopeless and (point := strategy.propose()) is not None:
+            batch.append(strategy.landscape.candidate(point))
+            self._out[key_of(batch[-1])] = point
+        if not self._out and self.pipeline.best_us is None and self._outline.is_ruled and not self._has_fallen_back:
+            batch, self._out[key_of(_FALLBACK)], self._has_fallen_back = [_FALLBACK], None, True
+        if batch:
+            self.pipeline.submit(batch)
+        elif not self._out:
+            self._reason = "the trials are used up" if left <= 0 else "every candidate has been tried"
+
+    def _record(self, strategy: Strategy, result: Result) -> Trial:
+        status, reason, latency = result.measurement
+        if (point := self._out.pop(key_of(result.candidate))) is not None:
+            strategy.observe(point, latency, result.is_new)
+        self._measured += status == OK and result.is_new
+        trial = Trial(
+            self._next_number, result.candidate, status, reason, latency, result.schedule, result.digest, self.seconds
+        )
+        self._next_number += 1
+        self._trials.append(trial)
+        return trial
+
+    def round(self, seconds: float = 0.5, cancelled: Callable[[], bool] = _never) -> list[Trial]:
+        """The trials that end within about this long. It waits for at least one, unless the search ends."""
+        trials: list[Trial] = []
+        end = self.seconds + seconds
+        try:
+            strategy = self._start(cancelled)
+            while not self._reason:
+                self._poll(cancelled)
+                self._reason = self._spent(strategy)
+                if not self._reason:
+                    self._fill(strategy)
+                if self._reason or (trials and self.seconds >= end):
+                    break
+                with suppress(queue.Empty):
+                    if isinstance(result := self.pipeline.results.get(timeout=_POLL_SECONDS / 4), Exception):
+                        raise _as_refusal(result)
+                    trials.append(self._record(strategy, result))
+        except _CancelledError:
+            self._cancel()
+        self.pipeline.is_stopped = self.is_done
+        return trials
+
+    def _confirm(
+        self, setup: Future[Setup], builts: Sequence[Built], seconds: float, cancelled: Callable[[], bool]
+    ) -> list[Measurement]:
+        call = self.pipeline.on_device(setup, station.confirm, builts, self._outline.must_repeat, seconds)
+        try:
+            return list(self._await(call, cancelled))
+        except (_CancelledError, RefusalError):
+            raise
+        except Exception as error:
+            if len(builts) == 1:
+                return [failure_of(error, is_building=False)]
+            return [self._confirm(setup, [built], seconds / len(builts), cancelled)[0] for built in builts]
+
+    def _final_round(self, group: Sequence[Trial], cancelled: Callable[[], bool]) -> list[tuple[Trial, Built | None]]:
+        """Rebuilds each from its trace, so that what is confirmed is what users will get."""
+        pipeline, sizes = self.pipeline, self._outline.sizes
+        # One kernel serves every size, so it must also be right at sizes that no tile divides.
+        odd = pipeline.ask("setup", {name: size // 4 * 2 + 3 for name, size in sizes.items()}) if sizes else None
+        builts: dict[int, Built] = {}
+        verdicts: dict[int, Measurement] = {}
+        for place, future in enumerate([pipeline.rebuild(trial.candidate, trial.schedule) for trial in group]):
+            try:
+                builts[place] = self._await(future, cancelled)
+            except _CancelledError:
+                raise
+            except Exception as error:
+                verdicts[place] = failure_of(error, is_building=True)
+        if builts:
+            found = self._confirm(pipeline.setup, list(builts.values()), self._final_seconds(), cancelled)
+            verdicts |= zip(builts, found, strict=True)
+        if odd is not None and builts:
+            # The function itself may refuse those sizes.
+            with suppress(RefusalError):
+                found = self._confirm(odd, list(builts.values()), 0, cancelled)
+                verdicts |= {place: each for place, each in zip(builts, found, strict=True) if each.status != OK}
+        return [(replace(trial, **verdicts[place]._asdict()), builts.get(place)) for place, trial in enumerate(group)]
+
+    def finish(self, cancelled: Callable[[], bool] = _never) -> Outcome:
+        """Checks the fastest few more thoroughly and times them again, in turn."""
+        self.pipeline.is_stopped = True
+        finalists: list[Trial] = []
+        try:
+            self._start(cancelled)
+            waiting = self._ranked()
+            while waiting:
+                limit = _CLOSE_SECOND * (waiting[0].latency_us or 0)
+                group = [trial for trial in waiting[:_FINALISTS] if (trial.latency_us or 0) <= limit]
+                waiting, judged = waiting[len(group) :], self._final_round(group, cancelled)
+                finalists += [trial for trial, _ in judged]
+                if passed := [pair for pair in judged if pair[0].status == OK]:
+                    best, built = min(passed, key=lambda pair: pair[0].latency_us or math.inf)
+                    words = []
+                    if (timer := self._task.timer_buffer) is not None:
+                        call = self.pipeline.on_device(self.pipeline.setup, station.contents_after, built, timer)
+                        words = self._await(call, cancelled)
+                    return Outcome(best, finalists, self._reason or "stopped early", self.seconds, words)
+        except _CancelledError:
+            self._cancel()
+            return Outcome(None, finalists, self._reason, self.seconds)
+        return Outcome(None, finalists, _why_none([*finalists, *self._trials, *self._known]), self.seconds)
+
+
+def _as_refusal(error: Exception) -> Exception:
+    if isinstance(error, ChildDiedError):
+        return RefusalError(f"the function that gives the right results could not be run: {error}")
+    return error
+
+
+def _why_none(trials: Sequence[Trial]) -> str:
+    reasons = Counter(f"{trial.status}: {trial.reason}" for trial in trials if trial.status != OK)
+    common = "; ".join(f"{count} {reason}" for reason, count in reasons.most_common(3))
+    return f"no candidate was valid ({common})" if common else "no candidate was tried"

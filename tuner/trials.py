@@ -1,0 +1,172 @@
+"""Takes candidates through building and measuring, many at a time. Failures come back as results."""
+
+from __future__ import annotations
+
+import queue
+import statistics
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.tuner import candidates
+from loomtune.tuner.build import Built, compile_draft
+from loomtune.tuner.checking import station
+from loomtune.tuner.checking.setup import Setup
+from loomtune.tuner.checking.station import Measurement
+from loomtune.tuner.children import ChildTimeoutError
+from loomtune.tuner.records import BUILD_FAILED, CRASHED, OK, REFUSED, TIMEOUT, Choice, Task
+
+if TYPE_CHECKING:
+    from loomtune.tuner.engine import Engine
+
+# A build is given up after this long or, once something works, after this many times the usual build.
+_BUILD_SECONDS, _SHORTEST_BUILD_LIMIT, _SLOW_BUILD = 120.0, 5.0, 10
+_BINARIES_KEPT = 32
+
+
+class Result(NamedTuple):
+    candidate: list[Choice]
+    measurement: Measurement
+    schedule: str = ""
+    digest: str = ""
+    # False if an earlier candidate had the same source.
+    is_new: bool = True
+
+
+def failure_of(error: Exception, is_building: bool) -> Measurement:
+    if isinstance(error, RefusalError):
+        return Measurement(REFUSED, str(error))
+    if isinstance(error, ChildTimeoutError):
+        return Measurement(TIMEOUT, f"{'the build' if is_building else 'the kernel'} did not finish in time")
+    return Measurement(BUILD_FAILED if is_building else CRASHED, f"{type(error).__name__}: {error}")
+
+
+class Pipeline:
+    """Each submitted candidate puts one item in `results`: its Result, or an exception that ends the task."""
+
+    def __init__(self, engine: Engine, task: Task) -> None:
+        self._engine, self._target = engine, engine.info.target
+        self._packed = candidates.pack(task, self._target)
+        self.results: queue.SimpleQueue[Result | Exception] = queue.SimpleQueue()
+        self.best_us: float | None = None
+        self.is_stopped = False
+        # Recent durations in seconds, by phase.
+        self.durations: dict[str, deque[float]] = {
+            phase: deque(maxlen=200) for phase in ("draft", "compile", "measure", "setup", "prepare")
+        }
+        self._lock = threading.Lock()
+        self._by_digest: dict[str, Future[Measurement]] = {}
+        self._binaries: OrderedDict[str, Built] = OrderedDict()
+        self._builds: set[Future[Any]] = set()
+
+    def _timed(self, phase: str, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        start = time.perf_counter()
+        result = function(*args, **options)
+        self.durations[phase].append(time.perf_counter() - start)
+        return result
+
+    def usual(self, phase: str) -> float:
+        return statistics.median(list(self.durations[phase]) or [0.0])
+
+    def _on_builder(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        self._builds = {future for future in self._builds if not future.done()}
+        self._builds.add(future := self._engine.builders.submit(function, *args))
+        return future
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        return self._engine.pool.call(candidates.ask, self._packed, method, *args, timeout=_BUILD_SECONDS)
+
+    def ask(self, method: str, *args: Any) -> Future[Any]:
+        """Calls a method of `candidates.Problem` in a builder."""
+        return self._on_builder(self._ask, method, *args)
+
+    def start(self) -> None:
+        self.setup: Future[Setup] = self._on_builder(self._timed, "setup", self._ask, "setup", None)
+        self._engine.device_thread.submit(lambda: self._timed("prepare", self._engine.prepare, self.setup.result()))
+
+    def remember(self, digest: str, measurement: Measurement) -> None:
+        self._by_digest.setdefault(digest, future := Future())
+        future.set_result(measurement)
+
+    def submit(self, batch: list[list[Choice]]) -> None:
+        # On the CPU, nothing is timed while anything is built. The device's thread waits for the batch.
+        builds: Future[list[Future[Any]]] = Future()
+        if not self._target.is_gpu:
+            self._engine.device_thread.submit(lambda: wait(builds.result()))
+        try:
+            for candidate in batch:
+                self._on_builder(self._build, candidate)
+        finally:
+            builds.set_result(list(self._builds))
+
+    def _build(self, candidate: list[Choice]) -> None:
+        limit = max(_SHORTEST_BUILD_LIMIT, _SLOW_BUILD * self.usual("compile")) if self.best_us else _BUILD_SECONDS
+        if self.is_stopped:
+            return
+        with self._engine.pool.borrow() as builder:
+            try:
+                draft: candidates.Draft = builder.call(candidates.ask, self._packed, "draft", candidate, timeout=limit)
+            except Exception as error:
+                self.results.put(Result(candidate, failure_of(error, is_building=True)))
+                return
+            self.durations["draft"].append(draft.seconds)
+            digest = draft.built.digest
+            with self._lock:
+                is_new = digest not in self._by_digest
+                outcome = self._by_digest.setdefault(digest, Future())
+            outcome.add_done_callback(
+                lambda done: self.results.put(Result(candidate, done.result(), draft.schedule, digest, is_new))
+            )
+            if not is_new or self.is_stopped:
+                return
+            try:
+                built = self._timed("compile", builder.call, compile_draft, draft.built, self._target, timeout=limit)
+            except Exception as error:
+                outcome.set_result(failure_of(error, is_building=True))
+                return
+        self._engine.device_thread.submit(self._measure, built, outcome)
+
+    def _measure(self, built: Built, outcome: Future[Measurement]) -> None:
+        if self.is_stopped:
+            return
+        try:
+            self._engine.prepare(self.setup.result())
+        except Exception as error:
+            self.results.put(error)
+            return
+        try:
+            measurement = self._timed("measure", self._engine.on_station, station.measure, built, self.best_us)
+        except Exception as error:
+            measurement = failure_of(error, is_building=False)
+        if measurement.status == OK and (latency := measurement.latency_us):
+            self.best_us = min(self.best_us or latency, latency)
+            if latency < 1.15 * self.best_us:
+                self._binaries[built.digest] = built
+                if len(self._binaries) > _BINARIES_KEPT:
+                    self._binaries.popitem(last=False)
+        outcome.set_result(measurement)
+
+    def rebuild(self, candidate: list[Choice], schedule: str) -> Future[Built]:
+        """The kernel that the stored trace gives. It is compiled again only if that is not a kept one."""
+
+        def replay() -> Built:
+            draft: Built = self._ask("replay", candidate, schedule)
+            kept = self._binaries.get(draft.digest)
+            return kept or self._engine.pool.call(compile_draft, draft, self._target, timeout=_BUILD_SECONDS)
+
+        return self._on_builder(replay)
+
+    def on_device(self, setup: Future[Setup], function: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Calls a function of the station, prepared for this setup."""
+        builds = [] if self._target.is_gpu else list(self._builds)
+
+        def call() -> Any:
+            wait(builds)
+            self._engine.prepare(setup.result())
+            return self._engine.on_station(function, *args)
+
+        return self._engine.device_thread.submit(call)

@@ -1,0 +1,126 @@
+"""A function's size and kind: what it must move and compute, and which other workloads it resembles."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import Block, Buffer, Call, Expr, For, Function, Stmt
+from loomtune.compiler.ir.dtypes import BITS, FLOATS, size_of
+from loomtune.compiler.ir.expr import LARGEST_SIZE
+from loomtune.compiler.ir.key import specialize
+from loomtune.compiler.ir.stmt import REDUCE
+from loomtune.compiler.ir.traverse import buffers_written, children, expressions, loads, nodes, operands, walk
+from loomtune.compiler.target import Target
+from loomtune.tuner.operands import overwritten, updates_of
+
+DEFAULT_SIZE = 128
+LAUNCH_US = 1.5
+# Reading alone is faster than reading and writing: 3.22 TB/s against 3.05 on an H100.
+_READ_ONLY_GAIN = 3.22 / 3.05
+
+
+class Cost(NamedTuple):
+    bytes_read: int
+    bytes_written: int
+    # Of contractions only, at two for a multiply-add.
+    flops: int
+    uses_tensor_cores: bool
+
+    @property
+    def bytes(self) -> int:
+        return self.bytes_read + self.bytes_written
+
+    def floor_us(self, target: Target) -> float:
+        """The time that the bytes or the operations take, whichever is longer."""
+        is_read_only = self.bytes_written * 50 < self.bytes_read
+        bandwidth = target.bytes_per_second * (_READ_ONLY_GAIN if is_read_only else 1)
+        rate = (self.uses_tensor_cores and target.tensor_flops) or target.float32_flops
+        return max(self.bytes / bandwidth, self.flops / rate) * 1e6
+
+    def limit_us(self, target: Target) -> float:
+        return self.floor_us(target) + (LAUNCH_US if target.is_gpu else 0)
+
+
+def sample_sizes(function: Function, given: Mapping[str, int]) -> dict[str, int]:
+    """A value for each symbolic size."""
+    names = [symbol.name for symbol in function.symbols]
+    for name, size in given.items():
+        if name not in names:
+            known = f"its sizes are {', '.join(names)}" if names else "its shapes are static"
+            raise RefusalError(f"{function.name} has no symbolic size {name}: {known}")
+        if not 0 < size <= LARGEST_SIZE:
+            raise RefusalError(f"the sample size {name} must be from 1 to {LARGEST_SIZE}, not {size}")
+    return {name: given.get(name, DEFAULT_SIZE) for name in names}
+
+
+def at_sizes(function: Function, sizes: Mapping[str, int] | None = None) -> Function:
+    return specialize(function, sample_sizes(function, sizes or {})) if function.symbols else function
+
+
+def _with_counts(stmt: Stmt, count: int = 1) -> Iterator[tuple[Stmt, int]]:
+    """Each statement, and at most how often it runs."""
+    yield stmt, count
+    if isinstance(stmt, For) and not stmt.extent.has_load:
+        count *= stmt.extent.high
+    for child in children(stmt):
+        yield from _with_counts(child, count)
+
+
+def _factors(term: Expr) -> list[Buffer]:
+    """The buffers that a term multiplies, if it is a product of two different elements."""
+    while isinstance(term, Call) and term.op == "cast":
+        term = term.args[0]
+    if not isinstance(term, Call) or term.op != "mul" or term.args[0] is term.args[1]:
+        return []
+    return [load.buffer for load in loads(term)] if all(arg.has_load for arg in term.args) else []
+
+
+def cost(function: Function, sizes: Mapping[str, int] | None = None) -> Cost:
+    function = at_sizes(function, sizes)
+    reads = dict.fromkeys(function.params, 0)
+    flops, factors = 0, []
+    for stmt, count in _with_counts(function.body):
+        for load in loads(*operands(stmt)):
+            if load.buffer in reads:
+                reads[load.buffer] += count
+        for _, term in updates_of(stmt, "add") if isinstance(stmt, Block) else ():
+            flops += 2 * count * bool(found := _factors(term))
+            factors += found
+    outputs, written = overwritten(function), set(buffers_written(function.body))
+    inputs = [param for param in function.params if param not in outputs and reads[param]]
+    is_narrow = any(all(BITS[buffer.dtype] <= 16 for buffer in group) for group in (factors, inputs))
+    return Cost(
+        sum(min(reads[param], param.size.high) * size_of(param.dtype) for param in inputs),
+        sum(param.nbytes.high for param in function.params if param in written),
+        flops,
+        bool(flops) and is_narrow,
+    )
+
+
+def family(function: Function) -> str:
+    """Equal for functions that differ only in their sizes, constants and float types."""
+    blocks = [[axis.kind for axis in stmt.axes] for stmt in walk(function.body) if isinstance(stmt, Block)]
+    calls = (node for node in nodes(*expressions(function.body)) if isinstance(node, Call))
+    operations = sorted({node.op for node in calls if node.dtype in FLOATS and node.op != "cast"})
+    ranks = [len(param.shape) for param in function.params]
+    return hashlib.sha256(repr((ranks, blocks, operations)).encode()).hexdigest()[:16]
+
+
+def features(function: Function, sizes: Mapping[str, int] | None = None) -> list[float]:
+    """Comparable within a family, by `distance`."""
+    function = at_sizes(function, sizes)
+    blocks = [stmt for stmt in walk(function.body) if isinstance(stmt, Block)]
+    extents = [extent.high for param in function.params for extent in param.shape]
+    extents += [axis.var.high + 1 for block in blocks for axis in block.axes if axis.kind == REDUCE]
+    # How far the rows are aligned decides which vector accesses a kernel can use.
+    extents += [math.gcd(param.shape[-1].high, 8) for param in function.params if param.shape]
+    return [math.log2(max(extent, 1)) for extent in (*extents, *(BITS[param.dtype] for param in function.params))]
+
+
+def distance(one: Sequence[float], other: Sequence[float]) -> float:
+    """The root mean square of the features' differences: 1 when every size is doubled."""
+    return math.dist(one, other) / math.sqrt(max(len(one), 1)) if len(one) == len(other) else math.inf
