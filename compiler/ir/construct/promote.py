@@ -152,6 +152,7 @@ def _distribute(value: Expr, done: dict[Expr, Expr]) -> Expr:
         result = -_distribute(source, done)
     elif op in _RING or op in ("floordiv", "floormod", "min", "max"):
         result = _on_indices(op, _distribute(source, done), _distribute(value.args[1], done))
+        result = None if _has_false_bounds(result, op) else result
     done[value] = build.cast(value, INDEX) if result is None else result
     return done[value]
 
@@ -159,6 +160,14 @@ def _distribute(value: Expr, done: dict[Expr, Expr]) -> Expr:
 def _may_wrap(index: Expr) -> bool:
     """Whether data can take it past 64 bits."""
     return index.dtype == INDEX and not fits(index, INDEX) and _holds_data(index)
+
+
+def _has_false_bounds(result: Expr, op: str) -> bool:
+    """Accesses are proved from bounds, which are wrong after `op` has taken an operand that wrapped."""
+    if op in _RING or op == "floormod":
+        return False
+    atoms = (atom for atom in terms_of(result)[0] if isinstance(atom, Call) and atom.op == op)
+    return any(_may_wrap(arg) for atom in atoms for arg in atom.args)
 
 
 def _on_indices(op: str, left: Expr, right: Expr) -> Expr:
@@ -170,12 +179,6 @@ def _on_indices(op: str, left: Expr, right: Expr) -> Expr:
     elif op == "bitwise_and" and isinstance(right, Const) and right.low >= 0 and right.low & (right.low + 1) == 0:
         return left % (right.low + 1)
     result = build.call(op, left, right)
-    if op not in _RING and (_may_wrap(left) or _may_wrap(right)):
-        # Accesses are proved from bounds, which are false for a value that wrapped. Nothing is known of `x | 0`.
-        atoms = (atom for atom in terms_of(result)[0] if isinstance(atom, Call) and atom.op == op != "bitwise_or")
-        if any(map(_may_wrap, (arg for atom in atoms for arg in atom.args))):
-            sides = (build.binary("bitwise_or", side, 0) if _may_wrap(side) else side for side in (left, right))
-            result = build.call(op, *sides)
     limits.require(len(result.args), limits.INDEX_TERMS, "the number of terms in an index")
     limits.require(max(result.high, -result.low).bit_length(), limits.CONSTANT_BITS, "the number of bits in an index")
     return result
@@ -267,7 +270,10 @@ class Arithmetic:
         if op in _DIVISIONS and b.low == b.high == 0 and isinstance(b, Const):
             raise RefusalError("division by zero")
         if a.dtype == INDEX:
-            return self.like(_on_indices(op, a, b), left, right)
+            result = _on_indices(op, a, b)
+            if (_may_wrap(a) or _may_wrap(b)) and _has_false_bounds(result, "lt" if op == "le" else op):
+                result = build.call(op, build.cast(a, "int64"), build.cast(b, "int64"))
+            return self.like(result, left, right)
         if a.dtype == BOOL and op not in ("eq", "ne"):
             if op in _ON_BOOLEANS:
                 return build.call(_ON_BOOLEANS[op], a, b)
