@@ -22,6 +22,7 @@ LONGEST_SPIN = 2**22
 _CLUSTERS_AT_ONCE = 3
 _SPINS_PER_ADMISSION = 2**12
 _BLOCKS_PER_PROCESSOR = 32
+_MOST_REASONS = 4
 
 Body = Callable[[Block], Callable[[Thread], Iterator[None]]]
 
@@ -48,12 +49,13 @@ class Launch:
     ) -> None:
         self.kernel = kernel
         self.grid = grid
+        self.target = target
         self.pes = pes
         self.random = random
         self.is_sequential = grid == kernel.threads == len(pes) == 1
         self.start: Clock = {}
         self.ready: list[Thread] = []
-        self.waiting: list[tuple[Thread, Callable[[], object], str]] = []
+        self.waiting: list[tuple[Thread, Callable[[], object], str | Callable[[], str]]] = []
         # Counts the atomics that changed a value: only they can end a spin.
         self.changes = 0
         # Counts the threads' turns, and serves as the clock.
@@ -182,9 +184,9 @@ class Launch:
 
     def _stuck(self) -> EmulationError:
         if self.waiting:
-            thread, _, what = self.waiting[0]
-            others = f", as do {len(self.waiting) - 1} more threads" if len(self.waiting) > 1 else ""
-            return EmulationError(Problem.DEADLOCK, f"{thread} waits for {what}{others}, and no thread can run")
+            reasons = {what if isinstance(what, str) else what(): thread for thread, _, what in self.waiting}
+            waits = [f"{thread} waits for {what}" for what, thread in itertools.islice(reasons.items(), _MOST_REASONS)]
+            return EmulationError(Problem.DEADLOCK, f"no thread can run: {'; '.join(waits)}")
         groups = [group for block in self._resident for group in (*block.spans.values(), block, block.cluster)]
         groups += [group for group in self.state.values() if isinstance(group, Group)]
         for group in groups:

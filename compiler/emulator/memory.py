@@ -11,7 +11,7 @@ import numpy as np
 from loomtune.compiler.emulator.ordering import NO_RELEASE, Agent, Release, Stamp
 from loomtune.compiler.emulator.report import EmulationError, Problem
 from loomtune.compiler.ir import Buffer
-from loomtune.compiler.ir.dtypes import HALVES, INDEX
+from loomtune.compiler.ir.dtypes import BITS, HALVES, INDEX
 
 # The writer of whatever was there before the launch.
 _SETTLED = Stamp(None, -1, None, -1, None, -1)
@@ -149,6 +149,37 @@ class Memory:
         for index, value in enumerate(values, start):
             self.write(agent, index, value)
 
+    def writers_at(self, indices: np.ndarray) -> dict[Stamp | None, int]:
+        """The distinct last writers of those elements, each with one element that it wrote."""
+        if indices.size and not 0 <= indices.min() <= indices.max() < self.size:
+            self.outside(int(indices.min() if indices.min() < 0 else indices.max()))
+        places = indices.ravel().tolist()
+        return dict(zip(map(self.writers.__getitem__, places), places, strict=True))
+
+    def read_at(self, agent: Agent, indices: np.ndarray) -> np.ndarray:
+        for index in self.writers_at(indices).values():
+            self.read(agent, index)
+        if self.values is None:
+            stamp, readers = agent.stamp, self.readers
+            for index in indices.ravel().tolist():
+                if (earlier := readers[index]) is None:
+                    readers[index] = [stamp]
+                else:
+                    earlier.append(stamp)
+        values: np.ndarray = self.array[indices]
+        return values
+
+    def write_at(self, agent: Agent, indices: np.ndarray, values: np.ndarray) -> None:
+        """The indices are distinct, and of rank 1."""
+        places, stamp, writers, readers = indices.tolist(), agent.stamp, self.writers, self.readers
+        # One element stands for all that have the same history.
+        examples = [*self.writers_at(indices).values(), *{tuple(readers[at] or ()): at for at in places}.values()]
+        for index in places if self.aliases else examples:
+            self.write(agent, index, 0)
+        for index in places:
+            writers[index], readers[index] = stamp, None
+        self.array[indices] = values
+
     def _history(self, agent: Agent, index: int) -> Atomics:
         if not 0 <= index < self.size:
             self.outside(index)
@@ -182,21 +213,25 @@ class Memory:
 class Registers(dict[int, Any]):
     """A buffer of one thread's. Holds the elements that have been written."""
 
-    __slots__ = ("buffer", "size")
+    __slots__ = ("buffer", "size", "withheld")
 
     offset = 0
 
     def __init__(self, buffer: Buffer, size: int) -> None:
         self.buffer = buffer
         self.size = size
+        # Elements that an asynchronous instruction has yet to deliver.
+        self.withheld: frozenset[int] = frozenset()
 
     @property
     def width(self) -> int:
-        return numpy_type(self.buffer.dtype).itemsize
+        return BITS.get(self.buffer.dtype, 64) // 8
 
     def __missing__(self, index: int) -> NoReturn:
         if not 0 <= index < self.size:
             self.outside(index)
+        if index in self.withheld:
+            raise EmulationError(Problem.RACE, f"{self.buffer.name}[{index}] is used before the wait that delivers it")
         _uninitialised(self.buffer, index)
 
     def outside(self, index: int) -> NoReturn:
@@ -213,8 +248,23 @@ class Registers(dict[int, Any]):
 
     def write_many(self, agent: Agent, start: int, values: Sequence[Any]) -> None:
         """The values must be exact in the buffer's type."""
-        if not 0 <= start <= self.size - len(values):
+        self.check_range(start, len(values))
+        self.update(enumerate(values, start))
+
+    def check_range(self, start: int, count: int) -> None:
+        if not 0 <= start <= self.size - count:
             self.outside(start if start < 0 else max(start, self.size))
+
+    def withhold(self, start: int, count: int) -> None:
+        self.check_range(start, count)
+        if not self.withheld.isdisjoint(span := range(start, start + count)):
+            raise EmulationError(Problem.RACE, f"two instructions in flight write to {self.buffer.name}")
+        self.withheld = self.withheld.union(span)
+        for index in span:
+            self.pop(index, None)
+
+    def restore(self, start: int, values: Sequence[Any]) -> None:
+        self.withheld = self.withheld.difference(range(start, start + len(values)))
         self.update(enumerate(values, start))
 
 

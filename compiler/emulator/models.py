@@ -10,9 +10,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from loomtune.compiler.emulator.memory import Pointer, check_aligned
-from loomtune.compiler.emulator.report import EmulationError, Problem
+from loomtune.compiler.emulator.ordering import NO_RELEASE
+from loomtune.compiler.emulator.report import EmulationError, Problem, require
 from loomtune.compiler.emulator.threads import Steps, Thread
 from loomtune.compiler.ir.dtypes import HALVES, round_to, widened
+from loomtune.compiler.target import WARP
 
 _Model = TypeVar("_Model", bound=Callable[..., Any])
 
@@ -38,6 +40,13 @@ def _barrier(thread: Thread) -> Steps[None]:
     yield from thread.barrier(thread.block)
 
 
+@model("barrier_among")
+def _barrier_among(thread: Thread, count: int) -> Steps[None]:
+    is_valid = count % WARP == 0 and thread.index < count <= len(thread.block.threads)
+    require(is_valid, f"a barrier among {count} threads must be reached by whole warps, and by them only")
+    yield from thread.barrier(thread.block.span(0, count), anywhere=True)
+
+
 @model("warp_barrier")
 def _warp_barrier(thread: Thread) -> Steps[None]:
     yield from thread.barrier(thread.warp, anywhere=True)
@@ -45,19 +54,18 @@ def _warp_barrier(thread: Thread) -> Steps[None]:
 
 @model("cluster_barrier")
 def _cluster_barrier(thread: Thread) -> Steps[None]:
-    if "arrival" in thread.state:
-        raise EmulationError(Problem.MISUSE, "a cluster barrier follows an arrival that was not waited for")
+    require("arrival" not in thread.state, "a cluster barrier follows an arrival that was not waited for")
     yield from thread.barrier(thread.block.cluster, anywhere=True)
-    thread.knows_peers = True
 
 
 @model("cluster_arrive")
 def _cluster_arrive(thread: Thread) -> None:
-    if "arrival" in thread.state:
-        raise EmulationError(Problem.MISUSE, "a thread arrives at the cluster barrier twice without waiting")
+    require("arrival" not in thread.state, "a thread arrives at the cluster barrier twice without waiting")
     cluster = thread.block.cluster
     arrivals = cluster.state.get("arrivals", 0)
     cluster.state["arrivals"] = arrivals + 1
+    # The arrival is relaxed: it publishes only the mbarriers that a fence has prepared.
+    cluster.state["mbarriers"] = cluster.state.get("mbarriers", NO_RELEASE) | thread.state.pop("mbarriers", NO_RELEASE)
     thread.state["arrival"] = (arrivals // len(cluster.threads) + 1) * len(cluster.threads)
 
 
@@ -67,7 +75,7 @@ def _cluster_wait(thread: Thread) -> Steps[None]:
         raise EmulationError(Problem.DEADLOCK, "a thread waits at the cluster barrier without having arrived")
     state = thread.block.cluster.state
     yield from thread.wait(lambda: state["arrivals"] >= needed, "its cluster to arrive")
-    thread.knows_peers = True
+    thread.acquire(state["mbarriers"])
 
 
 @model("fence", is_repeatable=True)
@@ -87,12 +95,6 @@ def _shuffle_xor(thread: Thread, value: Any, mask: int) -> Steps[Any]:
 @model("atomic_add", is_repeatable=True)
 def _atomic_add(thread: Thread, pointer: Pointer, value: Any) -> Steps[Any]:
     return (yield from thread.atomic(pointer, lambda old: round_to(old + value, pointer[0].buffer.dtype)))
-
-
-@model("peer_store")
-def _peer_store(thread: Thread, pointer: Pointer, rank: int, value: Any) -> None:
-    memory, index = thread.peer(pointer, rank)
-    memory.write(thread, index, value)
 
 
 @model("copy", reads=(1,))

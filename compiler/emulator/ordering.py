@@ -116,10 +116,10 @@ class Transfer(Agent):
     releases all of that queue up to and including its `batch`.
     """
 
-    __slots__ = ("_issuer", "_name")
+    __slots__ = ("_issuer", "name")
 
     def __init__(self, name: str, issuer: object, after: Release, queue: object = None, batch: int = 0) -> None:
-        self._name = name
+        self.name = name
         self._issuer = issuer
         self.known = after.joined_with({})
         self.stamp = Stamp(self, 0, None, 0, self if queue is None else queue, batch)
@@ -128,4 +128,4 @@ class Transfer(Agent):
         return Release(self.known, {self.stamp.block: self.stamp.block_period + 1})
 
     def __str__(self) -> str:
-        return f"the {self._name} of {self._issuer}"
+        return f"the {self.name} of {self._issuer}"

@@ -26,3 +26,8 @@ class EmulationError(Exception):
 
     def __str__(self) -> str:
         return f"{self.problem}: {self.detail}"
+
+
+def require(condition: bool, rule: str) -> None:
+    if not condition:
+        raise EmulationError(Problem.MISUSE, rule)

@@ -75,12 +75,12 @@ def _written(kernel: Kernel) -> set[Buffer]:
     """Buffers that are stored to, or whose address goes anywhere but to an operand that is only read through."""
     stmts = list(walk(kernel.body))
     passed = [stmt.value for stmt in stmts if isinstance(stmt, Let | Store)]
-    for call in nodes(*expressions(kernel.body)):
-        if isinstance(call, Call):
-            passed += [arg for place, arg in enumerate(call.args) if place not in READ_ONLY.get(call.op, ())]
+    calls = [node for node in nodes(*expressions(kernel.body)) if isinstance(node, Call)]
+    for call in calls:
+        passed += [arg for place, arg in enumerate(call.args) if place not in READ_ONLY.get(call.op, ())]
     elements = [expr.args[0] for expr in passed if isinstance(expr, Call) and expr.op == "address_of"]
     elements += [stmt.target for stmt in stmts if isinstance(stmt, Store)]
-    mapped = {tensor_map.buffer for tensor_map in kernel.tensor_maps}
+    mapped = {kernel.tensor_maps[call.args[1].low].buffer for call in calls if call.op == "tma_store"}
     return mapped | {element.buffer for element in elements if isinstance(element, Load)}
 
 

@@ -65,7 +65,7 @@ class Block(Group):
         self.memories = memories
         self.running = 0
         self.spans: dict[range, Group] = {}
-        # Accesses to its shared memory from other blocks, which must be over before it ends.
+        # Accesses to its shared memory by transfers and other blocks, which must be over before it ends.
         self.visitors: set[Stamp] = set()
 
     def span(self, first: int, count: int) -> Group:
@@ -77,9 +77,7 @@ class Block(Group):
 
 
 class Thread(Agent):
-    __slots__ = (
-        "block", "index", "knows_peers", "launch", "observed", "offer", "released", "site", "state", "steps", "warp",
-    )  # fmt: skip
+    __slots__ = ("block", "index", "launch", "observed", "offer", "released", "site", "state", "steps", "warp")
 
     # The intrinsic being run.
     site: Site
@@ -95,8 +93,6 @@ class Thread(Agent):
         self.stamp = Stamp(self, 0, warp, 0, block, 0)
         # What its next atomic publishes, and what its next fence acquires.
         self.released = self.observed = NO_RELEASE
-        # Whether it has made sure that the other blocks of its cluster have started.
-        self.knows_peers = False
         self.state: dict[object, Any] = {}
 
     def __str__(self) -> str:
@@ -114,7 +110,7 @@ class Thread(Agent):
         self.launch.ready.append(self)
         yield
 
-    def wait(self, condition: Callable[[], object], what: str) -> Steps[None]:
+    def wait(self, condition: Callable[[], object], what: str | Callable[[], str]) -> Steps[None]:
         """Suspends the thread until the condition holds. This orders no memory."""
         while not condition():
             self.launch.waiting.append((self, condition, what))
@@ -165,18 +161,14 @@ class Thread(Agent):
         self.launch.changes += old != memory.array.item(index)
         return old
 
-    def peer(self, pointer: Pointer, rank: int, agent: Agent | None = None) -> tuple[Memory, int]:
-        """The same shared address in another block of the cluster, for this thread or its transfer to access now."""
-        memory, index = reachable(pointer, "shared")
+    def peer(self, rank: int) -> Block:
+        """A block of the cluster. Whoever accesses its shared memory adds their stamp to its visitors."""
         blocks = self.block.cluster.blocks
         if not 0 <= rank < len(blocks):
             raise EmulationError(Problem.OUT_OF_BOUNDS, f"there is no rank {rank} in a cluster of {len(blocks)}")
-        if (block := blocks[rank]) is not self.block:
-            if not self.knows_peers or not block.running:
-                state = "ended" if self.knows_peers else "yet to start"
-                raise EmulationError(Problem.RACE, f"{self} reaches into block {block.index}, which may have {state}")
-            block.visitors.add((agent or self).stamp)
-        return block.memories[memory.buffer], index
+        if not (block := blocks[rank]).running:
+            raise EmulationError(Problem.RACE, f"{self} reaches into block {block.index}, which has ended")
+        return block
 
     def parallel(self, name: str, extent: int) -> Iterator[int]:
         """The iterations of a CPU's parallel loop in a random order, each unordered with the others."""

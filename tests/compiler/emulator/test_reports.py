@@ -129,21 +129,31 @@ def test_plain_access_races_with_atomics():
     reported(grid.program([X, Y], bump, look), [Problem.RACE])
 
 
-def cluster_swap(before, after):
+def cluster_swap(without=None, expected=4):
     grid = Grid(4, 1)
     b = grid.block
-    inbox, allocate = shared("inbox", 1)
-    send = do("peer_store", address(inbox[0]), 1 - b % 2, X[b])
-    return grid.program([X, Y], allocate, *before, send, *after(put(Y[b], inbox[0])), cluster=2)
+    (inbox, one), (arrived, two) = shared("inbox", 1), shared("arrived", 1, "uint64", offset=8)
+    mbarrier = address(arrived[0])
+    steps = {
+        "init": do("mbarrier_init", mbarrier, 1),
+        "fence": do("fence_mbarriers"),
+        "start": seq([do("cluster_arrive"), do("cluster_wait")]),
+        "expect": do("mbarrier_expect", mbarrier, expected),
+        "send": do("peer_send", address(inbox[0]), 1 - b % 2, X[b], mbarrier),
+        "wait": do("mbarrier_wait", mbarrier, 0),
+        "read": put(Y[b], inbox[0]),
+    }
+    return grid.program([X, Y], one, two, *(steps[name] for name in steps if name not in (without or ())), cluster=2)
 
 
 def test_clusters():
-    started = [do("cluster_arrive"), do("cluster_wait")]
-    for before in (started, [do("cluster_barrier")]):
-        assert list(run(cluster_swap(before, lambda read: [do("cluster_barrier"), read]))[:4]) == [1, 0, 3, 2]
-    assert "yet to start" in reported(cluster_swap([], lambda read: [do("cluster_barrier"), read]), [Problem.RACE])
-    assert " end" in reported(cluster_swap(started, lambda read: []), [Problem.RACE])
-    reported(cluster_swap(started, lambda read: [*started, read]), [Problem.RACE])
+    for seed in range(5):
+        assert list(run(cluster_swap(), seed)[:4]) == [1, 0, 3, 2]
+    for step in ("init", "fence", "start"):
+        assert "before its init" in reported(cluster_swap([step]), [Problem.RACE])
+    reported(cluster_swap(["wait"]), UNORDERED)
+    assert " end" in reported(cluster_swap(["wait", "read"]), [Problem.RACE])
+    assert "0 arrivals and 4 bytes" in reported(cluster_swap(expected=8), [Problem.DEADLOCK])
 
 
 @pytest.mark.parametrize("op", [("barrier",), ("warp_barrier",), ("cluster_barrier",), ("shuffle_xor", X[0], 1)])

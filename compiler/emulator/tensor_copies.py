@@ -1,0 +1,101 @@
+"""Models of the copy engine, and of the fence between ordinary accesses and the asynchronous units."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from loomtune.compiler.emulator.mbarriers import mbarrier_at
+from loomtune.compiler.emulator.memory import Memory, Pointer, check_aligned, reachable
+from loomtune.compiler.emulator.models import model
+from loomtune.compiler.emulator.ordering import NO_RELEASE, Release, Stamp, Transfer, union
+from loomtune.compiler.emulator.report import EmulationError, Problem, require
+from loomtune.compiler.emulator.threads import Block, Steps, Thread
+
+_TMA_LOAD = "tma_load"
+
+
+def swizzled(addresses: np.ndarray, swizzle_bytes: int) -> np.ndarray:
+    """The bits of a shared address from 7 up flip those from 4 up."""
+    flips: np.ndarray = (addresses >> 7 & max(swizzle_bytes // 16 - 1, 0)) << 4
+    return addresses ^ flips
+
+
+@model("fence_async")
+def _fence_async(thread: Thread) -> None:
+    thread.block.state.setdefault("fences", {}).setdefault(thread, []).append((thread.stamp, thread.release()))
+
+
+def check_fenced(block: Block, memory: Memory, indices: np.ndarray, transfer: Transfer) -> None:
+    """The asynchronous units see an ordinary store only if a `fence_async` comes between it and their start."""
+    writers = memory.writers_at(indices)
+    ordinary = {
+        writer: index
+        for writer, index in writers.items()
+        if writer and not (isinstance(writer.owner, Transfer) and writer.owner.name == _TMA_LOAD)
+    }
+    if not ordinary:
+        return
+    fences: Iterable[list[tuple[Stamp, Release]]] = block.state.get("fences", {}).values()
+    passed = [next((done for at, done in reversed(each) if at.precedes(transfer)), NO_RELEASE) for each in fences]
+    fenced = Transfer("fence", transfer, union(passed))
+    for writer, index in ordinary.items():
+        if writer.precedes(transfer) and not writer.precedes(fenced):
+            raise EmulationError(
+                Problem.RACE,
+                f"{transfer} accesses {memory.buffer.name}[{index}], which {writer.owner} wrote with no fence_async",
+            )
+
+
+def _box(
+    thread: Thread, pointer: Pointer, number: int, corner: Sequence[int]
+) -> tuple[Memory, np.ndarray, np.ndarray, np.ndarray]:
+    """The global buffer, and for each element of the box: its place in shared memory, there, and whether it exists."""
+    tile, start = reachable(pointer, "shared")
+    layout = thread.launch.kernel.tensor_maps[number]
+    tensor, width, box = thread.block.memories[layout.buffer], tile.width, layout.box
+    require(layout.buffer.dtype == tile.buffer.dtype, "a tensor map's type differs from the shared buffer's")
+    require(len(corner) == len(box) == len(layout.extents) == len(layout.strides) + 1 <= 5, "a box has the wrong rank")
+    require(all(0 < side <= 256 for side in box), f"a box's sides are at most 256, not {box}")
+    require(layout.swizzle_bytes in (0, box[0] * width), "a swizzled box's rows must be as long as the swizzle")
+    require(layout.swizzle_bytes in (0, 32, 64, 128), f"there is no swizzle of {layout.swizzle_bytes} bytes")
+    if any(size % 16 for size in (box[0] * width, corner[0] * width, *layout.strides)):
+        raise EmulationError(Problem.MISALIGNED, f"the rows of a box of {layout.buffer.name} are not in 16-byte units")
+    check_aligned(pointer, 128)
+    coordinates = np.indices(box[::-1]).reshape(len(box), -1)[::-1] + np.array(corner)[:, None]
+    exists = ((coordinates >= 0) & (coordinates < np.array(layout.extents)[:, None])).all(axis=0)
+    places = np.array([width, *layout.strides]) @ coordinates // width
+    addresses = swizzled(tile.offset + (start + np.arange(len(places))) * width, layout.swizzle_bytes)
+    return tensor, (addresses - tile.offset) // width, places, exists
+
+
+@model("tma_load")
+def _tma_load(thread: Thread, to: Pointer, number: int, counter: Pointer, ranks: int, *corner: int) -> Steps[None]:
+    tensor, slots, places, exists = _box(thread, to, number, corner)
+    yield from thread.pause()
+    for block in [thread.peer(rank) for rank in range(ranks.bit_length()) if ranks >> rank & 1] or [thread.block]:
+        mbarrier, tile = mbarrier_at(thread, counter, block), block.memories[to[0].buffer]
+        transfer = mbarrier.transfer(thread, _TMA_LOAD)
+        values = np.zeros(len(slots), tile.array.dtype)
+        values[exists] = tensor.read_at(transfer, places[exists])
+        check_fenced(block, tile, slots, transfer)
+        tile.write_at(transfer, slots, values)
+        mbarrier.count(transfer.release(), expected_bytes=-values.nbytes)
+
+
+@model("tma_store")
+def _tma_store(thread: Thread, source: Pointer, number: int, *corner: int) -> None:
+    tensor, slots, places, exists = _box(thread, source, number, corner)
+    require(min(corner) >= 0, f"a stored box cannot start at {corner}")
+    tile, reading = reachable(source)[0], thread.transfer("tma_store")
+    check_fenced(thread.block, tile, slots[exists], reading)
+    # Nothing waits for the writes but the kernel's end.
+    tensor.write_at(thread.transfer("tma_store"), places[exists], tile.read_at(reading, slots[exists]))
+    thread.block.visitors.add(reading.stamp)
+    thread.state["stores"] = thread.state.get("stores", NO_RELEASE) | reading.release()
+
+
+@model("tma_store_wait")
+def _tma_store_wait(thread: Thread) -> None:
+    thread.acquire(thread.state.pop("stores", NO_RELEASE))
