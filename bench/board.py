@@ -1,0 +1,269 @@
+"""Tunes a board's rows from an empty database, then times each winner beside PyTorch in the same run.
+
+    python bench/board.py ../shared/board 'softmax*' gemv --out results
+
+A board is a folder of modules, with an optional index.json that gives each row a group. Under --out go
+results.jsonl (a line for each row), trials.jsonl (every trial), winners.jsonl (traces and sources) and table.md.
+"""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from loomtune.compiler.script import parse, select_function
+from loomtune.compiler.target import Target
+from loomtune.tuner import build, devices, workload
+from loomtune.tuner.children import Child
+from loomtune.tuner.devices.host import usable_cores
+from loomtune.tuner.engine import Engine
+from loomtune.tuner.records import OK, Task
+
+Record = dict[str, Any]
+# From a module's text to its results, with "trials" and, if it has a winner, "schedule".
+Tune = Callable[[str], Record]
+
+PEERS = ("eager", "default", "max-autotune-no-cudagraphs")
+_WARM_UP = """
+@T.prim_func(s_tir=True)
+def main(x: T.Buffer((1000,), "float32"), y: T.Buffer((1000,), "float32")):
+    for i in range(1000):
+        with T.sblock("y"):
+            v = T.axis.spatial(1000, i)
+            y[v] = -x[v]
+"""
+
+
+@contextmanager
+def through_tuner(options: argparse.Namespace, budget: Record) -> Iterator[Tune]:
+    with Engine(options.target) as engine:
+        engine.wait_until_warm()
+        print(engine.info, flush=True)
+
+        def tune(text: str) -> Record:
+            trials = []
+            with engine.search(Task(text, **budget)) as search:
+
+                def is_late() -> bool:
+                    return search.seconds > options.row_limit
+
+                while not search.is_done:
+                    trials += search.round(cancelled=is_late)
+                searched = search.seconds
+                outcome = search.finish(lambda: search.seconds > searched + options.row_limit)
+            phases = {phase: round(search.pipeline.usual(phase) * 1e3, 1) for phase in search.pipeline.durations}
+            record = {
+                "trials": [asdict(trial) for trial in (*trials, *(t for t in outcome.finalists if t.status != OK))],
+                "reason": outcome.reason,
+                "phases_ms": phases | {"final": round((outcome.seconds - searched) * 1e3, 1)},
+                "machine": engine.info.target._asdict(),
+            }
+            if best := outcome.best:
+                record |= {"latency_us": best.latency_us, "schedule": best.schedule, "candidate": best.candidate}
+            return record
+
+        yield tune
+
+
+@contextmanager
+def through_service(options: argparse.Namespace, budget: Record) -> Iterator[Tune]:
+    """Uses the server in LOOMTUNE_SERVER if that is set, and otherwise a new database in this process."""
+    from loomtune.service.backend import open_backend
+    from loomtune.service.models import JobRequest
+    from loomtune.service.settings import Settings
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open_backend(Settings(database_url=f"sqlite:///{folder}/board.db"), tunes=True) as backend,
+    ):
+        backend.job(backend.submit(JobRequest(module=_WARM_UP, target=options.target, trials=2)).id, 120)
+
+        def tune(text: str) -> Record:
+            start = time.perf_counter()
+            job = backend.submit(JobRequest(module=text, target=options.target, **budget))
+            job = backend.job(job.id, options.row_limit)
+            record: Record = {"seconds": time.perf_counter() - start, "trials": [], "reason": job.tasks[0].reason}
+            if not job.is_done:
+                backend.cancel(job.id)
+            page = backend.trials(job.id)
+            while page.items:
+                record["trials"] += [trial.model_dump() for trial in page.items]
+                page = backend.trials(job.id, page.cursor)
+            if best := job.tasks[0].best:
+                record |= {"latency_us": best.latency_us, "schedule": best.schedule, "machine": best.machine}
+            return record
+
+        yield tune
+
+
+def tune_row(path: Path, tune: Tune, out: Path) -> Record:
+    text = path.read_text("utf-8-sig")
+    start = time.perf_counter()
+    record = tune(text)
+    record.setdefault("seconds", time.perf_counter() - start)
+    trials = record.pop("trials")
+    record["statuses"] = dict(Counter(trial["status"] for trial in trials))
+    record["verified"] = len({trial.get("digest") or trial["schedule"] for trial in trials if trial["status"] == OK})
+    reasons = Counter(f"{trial['status']}: {trial['reason'][:200]}" for trial in trials if trial["status"] != OK)
+    record["failures"] = dict(reasons.most_common(3))
+    # Traces are long, and only those of faulty kernels are read again.
+    brief = ({**trial, "schedule": ""} if trial["status"] in (OK, "refused") else trial for trial in trials)
+    append(out / "trials.jsonl", *({"row": path.stem, **trial} for trial in brief))
+    if "schedule" in record:
+        function, target = select_function(parse(text), None), Target(**record["machine"])
+        source = build.emit(build.prepare(function, target, record["schedule"]), target)
+        append(out / "winners.jsonl", {"row": path.stem, "schedule": record["schedule"], "source": source})
+        record["limit_us"] = workload.cost(function).limit_us(target)
+    return record
+
+
+def time_peers(records: dict[Path, Record], options: argparse.Namespace) -> None:
+    """Compiles in several processes at once, then times one row at a time with the device otherwise idle."""
+    import peers
+
+    modes = PEERS[: {"eager": 1, "compile": 2, "all": 3}[options.peers]]
+    paths = [path for path, record in records.items() if "schedule" in record]
+    children = [Child() for _ in range(min(options.peer_processes, len(paths)))]
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(usable_cores() // max(len(children), 1), 1)))
+    waiting, owners = list(paths), {}
+
+    def ask(child: Child, path: Path, *call: Any) -> None:
+        try:
+            records[path] |= child.call(*call, timeout=options.row_limit * 2)
+        except Exception as error:
+            records[path].setdefault("peer_error", f"{type(error).__name__}: {error}"[:400])
+
+    def prepare(child: Child) -> None:
+        # Boards list their tensor rows last, and those take longest to compile.
+        while waiting:
+            owners[path := waiting.pop()] = child
+            record = records[path]
+            ask(child, path, peers.prepare, path, Target(**record["machine"]), record["schedule"], modes)
+
+    with ThreadPoolExecutor(max(len(children), 1)) as threads:
+        list(threads.map(prepare, children))
+    for path in paths:
+        ask(owners[path], path, peers.time_row, path)
+    for child in children:
+        child.close()
+
+
+def append(path: Path, *records: Record) -> None:
+    with path.open("a") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def table(records: list[Record]) -> str:
+    def cells(record: Record) -> list[float | None]:
+        compiled = min((record[key] for mode in PEERS[1:] if (key := f"{mode}_us") in record), default=None)
+        best_peer = min(filter(None, (record.get("eager_us"), compiled)), default=None)
+        ours, limit = record.get("retimed_us") or record.get("latency_us"), record.get("limit_us")
+        ratios = [ours and limit and limit / ours, ours and best_peer and best_peer / ours]
+        effort = [record.get("seconds"), record.get("verified", 0) / record.get("seconds", 1)]
+        return [
+            record.get("latency_us"),
+            record.get("retimed_us"),
+            record.get("eager_us"),
+            compiled,
+            limit,
+            *ratios,
+            *effort,
+        ]
+
+    def line(name: str, values: list[float | None]) -> str:
+        return f"| {name} | " + " | ".join(f"{value:.2f}" if value else "" for value in values) + " |"
+
+    heads = [
+        "Stored µs",
+        "Retimed µs",
+        "Eager",
+        "torch.compile",
+        "Limit",
+        "Of limit",
+        "Over peer",
+        "Tuning s",
+        "Trials/s",
+    ]
+    lines = ["| Row | " + " | ".join(heads) + " |", "|---|" + "--:|" * len(heads)]
+    lines += [line(record["row"], cells(record)) for record in records]
+    groups = {group: [r for r in records if r["group"] == group] for group in (r["group"] for r in records) if group}
+    for name, members in (*groups.items(), ("all", records)):
+        columns = [list(filter(None, column)) for column in zip(*map(cells, members), strict=True)]
+        solved = f"{name}: geometric mean of {len(columns[0])}/{len(members)}"
+        lines.append(line(solved, [statistics.geometric_mean(column) if column else None for column in columns]))
+    return "\n".join(lines)
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("rows", nargs="*", default=["*"], help="patterns of row or group names")
+    parser.add_argument("--out", type=Path, default=Path("board-results"))
+    parser.add_argument("--target", default=None)
+    parser.add_argument("--seconds", type=float)
+    parser.add_argument("--trials", type=int)
+    parser.add_argument("--strategy", default="default", help="exhaustive records whole spaces for strategies.py")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--direct", action="store_true", help="call the tuner with no service, and time its phases")
+    parser.add_argument("--peers", choices=("none", "eager", "compile", "all"), default="all")
+    parser.add_argument("--peer-processes", type=int, default=max(usable_cores() - 2, 1))
+    parser.add_argument("--row-limit", type=float, default=120, help="seconds after which a row is abandoned")
+    options = parser.parse_args()
+    options.target = options.target or devices.default_target()
+    return options
+
+
+def main() -> int:
+    options = _options()
+    index = json.loads(path.read_text()) if (path := options.folder / "index.json").exists() else {}
+    groups = {name: row.get("group", "") for name, row in index.items()}
+    groups = groups or {path.stem: "" for path in sorted(options.folder.glob("*.py"))}
+    rows = [row for row in groups if any(fnmatch.filter((row, groups[row]), pattern) for pattern in options.rows)]
+    if not rows:
+        sys.exit(f"no row of {options.folder} matches {' '.join(options.rows)}")
+    options.out.mkdir(parents=True, exist_ok=True)
+    for name in ("results", "trials", "winners"):
+        (options.out / f"{name}.jsonl").write_text("")
+    budget = {name: getattr(options, name) for name in ("seconds", "trials", "strategy", "seed")}
+    records: dict[Path, Record] = {}
+    with (through_tuner if options.direct else through_service)(options, budget) as tune:
+        for row in rows:
+            record = records[path := options.folder / f"{row}.py"] = {"row": row, "group": groups[row]}
+            try:
+                record |= tune_row(path, tune, options.out)
+            except Exception:
+                record["error"] = traceback.format_exc(-3)[-1500:]
+            # Written at once, so that a run that is cut short loses only its last row.
+            append(options.out / "results.jsonl", record)
+            shown = (key for key in ("latency_us", "seconds", "statuses", "failures", "error") if record.get(key))
+            print(
+                row, *(f"{record[key]:.2f}" if key[-2:] in ("us", "ds") else record[key] for key in shown), flush=True
+            )
+    if options.peers != "none":
+        time_peers(records, options)
+        (options.out / "results.jsonl").write_text("")
+        append(options.out / "results.jsonl", *records.values())
+        for record in records.values():
+            if "peer_error" in record:
+                print(record["row"], record["peer_error"])
+    (options.out / "table.md").write_text((text := table(list(records.values()))) + "\n")
+    print(text)
+    return int(any("latency_us" not in record for record in records.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,177 @@
+"""Finds a row's PyTorch peer, checks it against the winner, and times both by one method."""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import os
+import runpy
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor.runtime.benchmarking import benchmarker
+
+from loomtune.compiler.script import parse, select_function
+from loomtune.compiler.target import Target
+from loomtune.tuner import build
+from loomtune.tuner.checking.timing import REPLAYS, WARM_UPS, rotation
+from loomtune.tuner.operands import index_limits, needed
+from loomtune.tuner.runtime.cpu import CpuProgram
+from loomtune.tuner.runtime.cuda import CudaProgram
+from loomtune.tuner.runtime.plan import workspace_layout
+from peers.idioms import IDIOMS
+from peers.translation import torch_dtype, translate
+
+Tensors = list[torch.Tensor]
+# Eager PyTorch rounds every intermediate to bfloat16 where the rows keep float32.
+_AGREEMENT = 0.02
+
+torch.backends.cudnn.benchmark = True
+torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+torch._dynamo.config.cache_size_limit = 256
+torch.set_grad_enabled(False)
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Autotuning picks badly while a sibling process is using the device."""
+    with Path(tempfile.gettempdir(), f"loomtune-board-{os.getppid()}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+
+
+benchmarker.benchmark_gpu = _alone()(benchmarker.benchmark_gpu)
+
+
+def _results(value: Any) -> Tensors:
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def _agree(ours: Tensors, theirs: Tensors) -> bool:
+    def close(one: torch.Tensor, other: torch.Tensor) -> bool:
+        one, other = one.flatten().float(), other.flatten().float()
+        return bool((one - other).norm() <= _AGREEMENT * one.norm())
+
+    return len(ours) == len(theirs) and all(map(close, ours, theirs))
+
+
+class Row:
+    def __init__(self, path: Path, target: Target, schedule: str) -> None:
+        self._path, self._device = path, target.kind
+        self._function = function = select_function(parse(path.read_bytes()), None)
+        built = build.build(function, target, schedule)
+        offsets, total = workspace_layout(built.plan, ())
+        self._workspace = torch.zeros(total + 1, dtype=torch.uint8, device=self._device)
+        self._addresses = [self._workspace.data_ptr() + offset for offset in offsets]
+        self._program = (CudaProgram if target.is_gpu else CpuProgram)(built.plan, built.binary)
+        self._is_input = [param in needed(function) for param in function.params]
+        self._is_output = [param["is_written"] for param in built.plan["params"]]
+        self._peers: dict[str, Callable[..., Any]] = {}
+
+    def _operands(self) -> Tensors:
+        limits, tensors = index_limits(self._function), []
+        for param in self._function.params:
+            shape, dtype = [extent.high for extent in param.shape], torch_dtype(param.dtype)
+            if dtype.is_floating_point:
+                tensors.append(torch.randn(shape, dtype=dtype, device=self._device))
+            else:
+                limit = limits.get(param, 2 if dtype == torch.bool else min(torch.iinfo(dtype).max, 2**31))
+                tensors.append(torch.randint(limit, shape, device=self._device).to(dtype))
+        return tensors
+
+    def _inputs(self, operands: Tensors) -> Tensors:
+        return [tensor for tensor, is_input in zip(operands, self._is_input, strict=True) if is_input]
+
+    def _ours(self, operands: Tensors) -> Callable[[], None]:
+        call = self._program.bind([*(tensor.data_ptr() for tensor in operands), *self._addresses])
+        return call if self._device == "cpu" else lambda: call(torch.cuda.current_stream().cuda_stream)
+
+    def _candidates(self, inputs: Tensors, outputs: Tensors) -> Iterator[tuple[str, Callable[..., Any]]]:
+        """The board's own peer file, then the idioms whose shapes fit, then the IR itself."""
+        if (file := self._path.parent / "peers" / self._path.name).exists():
+            yield "peer file", runpy.run_path(str(file))["peer"]
+            return
+        for name, idiom in IDIOMS.items():
+            shapes = []
+            with suppress(Exception):
+                shapes = [each.squeeze().shape for each in _results(idiom(*(tensor.to("meta") for tensor in inputs)))]
+            if shapes == [output.squeeze().shape for output in outputs]:
+                yield name, idiom
+        yield "translated", translate(self._function, self._device)
+
+    def prepare(self, modes: Sequence[str]) -> dict[str, Any]:
+        with _alone():
+            operands = self._operands()
+            inputs = [tensor.clone() for tensor in self._inputs(operands)]
+            self._ours(operands)()
+        outputs = [tensor for tensor, is_output in zip(operands, self._is_output, strict=True) if is_output]
+        for name, peer in self._candidates(inputs, outputs):  # noqa: B007
+            with _alone():
+                if _agree(outputs, _results(peer(*inputs))):
+                    break
+        else:
+            return {"peer_error": f"the winner's results differ from PyTorch's ({name})"}
+        report: dict[str, Any] = {"peer": name}
+        for mode in modes:
+            start = time.perf_counter()
+            try:
+                run = peer if mode == "eager" else torch.compile(peer, mode=mode, dynamic=False)
+                run(*inputs)
+            except Exception as error:
+                report["peer_error"] = f"{mode}: {error}"[:400]
+                continue
+            self._peers[mode], report[f"{mode}_seconds"] = run, time.perf_counter() - start
+        return report
+
+    def _time(self, calls: Sequence[Callable[[], Any]], count: int) -> float:
+        # Results are kept for one turn of the rotation, so that outputs rotate like inputs.
+        kept: list[Any] = [None] * len(calls)
+
+        def run() -> None:
+            for turn in range(count):
+                kept[turn % len(calls)] = None
+                kept[turn % len(calls)] = calls[turn % len(calls)]()
+
+        if self._device == "cpu":
+            marks = [time.perf_counter()]
+            for _ in range(WARM_UPS + REPLAYS):
+                run()
+                marks.append(time.perf_counter())
+            return (
+                statistics.median(b - a for a, b in zip(marks[WARM_UPS:], marks[WARM_UPS + 1 :], strict=False))
+                / count
+                * 1e6
+            )
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            calls[0]()
+        with torch.cuda.graph(graph, stream=stream):
+            run()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UPS + REPLAYS + 1)]
+        events[0].record()
+        for event in events[1:]:
+            graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        pairs = zip(events[WARM_UPS:], events[WARM_UPS + 1 :], strict=False)
+        return statistics.median(start.elapsed_time(end) for start, end in pairs) / count * 1e3
+
+    def time(self) -> dict[str, Any]:
+        count, calls = rotation(sum(param.nbytes.high for param in self._function.params))
+        copies = [self._operands() for _ in range(count)]
+        report = {"retimed_us": self._time([self._ours(operands) for operands in copies], calls)}
+        for mode, peer in self._peers.items():
+            report[f"{mode}_us"] = self._time([functools.partial(peer, *self._inputs(each)) for each in copies], calls)
+        del copies
+        if self._device == "cuda":
+            torch.cuda.empty_cache()
+        return report
