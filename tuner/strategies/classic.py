@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from loomtune.tuner.strategies.base import Strategy
-from loomtune.tuner.strategies.landscape import Point, with_option
+from loomtune.tuner.strategies.landscape import Point
 
 _POPULATION, _OFFSPRING_TRIED = 16, 50
 
@@ -61,7 +61,3 @@ class CoordinateDescent(Strategy):
         yield (first := (0,) * len(self.landscape.parts))
         for point in [point for _, point in self.ranking[:_POPULATION]] or [first]:
             yield from self.landscape.neighbours(point)
-            # No knob leads from one rule to another.
-            for number, part in enumerate(self.landscape.parts):
-                favourites = (int((part.rules == rule).argmax()) for rule in range(len(part.rule_names)))
-                yield from (with_option(point, number, option) for option in favourites)

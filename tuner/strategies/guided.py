@@ -12,8 +12,8 @@ from loomtune.tuner.strategies.base import Strategy
 from loomtune.tuner.strategies.landscape import Floats, Point, with_option
 
 _HINTS_TRIED, _DESCENTS = 6, 3
-# A point is worth descending from while it is within this factor of the best.
-_CONTENDER = 1.1
+# A point is worth descending from while it is within this factor of the best; more, if it has another rule.
+_CONTENDER, _RIVAL = 1.1, 1.4
 # The Gaussian process: how many results it holds, the steps over which results stay alike, and their noise.
 _REMEMBERED, _REACH, _NOISE = 96, 5.0, 0.01
 # How far a failure, or a hopeless result, is taken to be from the best.
@@ -66,12 +66,24 @@ class Guided(Strategy):
         contenders = [point for latency, point in self.ranking[:_DESCENTS] if latency < _CONTENDER * self.ranking[0][0]]
         # Parts take their time independently, so what helped another point may help the best.
         yield from (with_option(best, *move) for point in contenders for move in enumerate(point))
+        if len(self.taken) % 4 == 0:
+            yield from sorted(
+                (step for point in self._rivals() for step in self.landscape.neighbours(point)), key=self._promise
+            )
         if len(self.taken) % 2:
             for point in contenders:
                 yield from sorted(self.landscape.neighbours(point), key=self._promise)
         ranked = [(float(forecast[option]), part, int(option)) for part, forecast in enumerate(self._forecasts())
                   for option in forecast.argsort()[: len(self.taken) + 1]]  # fmt: skip
         yield from (with_option(best, part, option) for _, part, option in sorted(ranked))
+
+    def _rivals(self) -> list[Point]:
+        """The best point of each other choice of rules, if it is near enough that a poor start may be to blame."""
+        leaders: dict[tuple[str, ...], Point] = {}
+        for latency, point in self.ranking[:_REMEMBERED]:
+            if latency < _RIVAL * self.ranking[0][0]:
+                leaders.setdefault(tuple(option.rule for option in self.landscape.options(point)), point)
+        return list(leaders.values())[1:]
 
     def _has_tried(self, part: int, option: int) -> bool:
         return any(point[part] == option for point in self.taken)

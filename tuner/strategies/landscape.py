@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,23 +55,30 @@ class Part:
         return np.where(self.rules == self.rules[option], steps, FAR)
 
     def neighbours(self, option: int) -> list[int]:
-        """For each knob and direction, the nearest option that way: knobs that must change together then do."""
+        """For each knob and direction, the nearest option that way, and for each other rule, its most similar option.
+
+        Knobs that can only change together thus do.
+        """
         if option not in self._neighbours:
             distances, is_kin = self.distances(option), self.rules == self.rules[option]
             found = []
             for column, rank in zip(self.ranks.T, self.ranks[option], strict=True):
                 for side in (np.flatnonzero(is_kin & (column > rank)), np.flatnonzero(is_kin & (column < rank))):
                     found += [int(side[distances[side].argmin()])] if side.size else []
+            rule, knobs, _ = self.options[option]
+            found += [self._most_like(other, knobs) for other in self.rule_names if other != rule]
             self._neighbours[option] = list(dict.fromkeys(found))
         return self._neighbours[option]
 
     def closest(self, choice: Choice) -> int | None:
         """The option most like a choice made in another space, or None if its rule is not here."""
-        if choice["rule"] not in self._knobs:
-            return None
-        wanted = [_scale(choice["knobs"].get(knob, 0)) for knob in self._knobs[choice["rule"]]]
-        gaps = np.abs(self.values[:, : len(wanted)] - wanted).sum(axis=1)
-        return int(np.where(self.rules == self.rule_names.index(choice["rule"]), gaps, np.inf).argmin())
+        return self._most_like(choice["rule"], choice["knobs"]) if choice["rule"] in self._knobs else None
+
+    def _most_like(self, rule: str, knobs: Mapping[str, int]) -> int:
+        gaps = np.where(self.rules == self.rule_names.index(rule), 0.0, np.inf)
+        for column, knob in enumerate(self._knobs[rule]):
+            gaps += np.abs(self.values[:, column] - _scale(knobs[knob])) if knob in knobs else 0
+        return int(gaps.argmin())
 
     def starts(self) -> Iterator[int]:
         """Every option: each rule's favourite first, then those with good estimates that are unlike any before."""
