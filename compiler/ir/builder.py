@@ -47,12 +47,15 @@ from loomtune.compiler.ir.stmt import (
     Allocate,
     Annotations,
     Axis,
+    Block,
     Evaluate,
     Function,
     Let,
+    Stmt,
     Store,
     While,
 )
+from loomtune.compiler.ir.traverse import expressions, walk
 
 _Value = TypeVar("_Value")
 _THREADS = (*GRID_AXES, CLUSTER_AXIS, *THREAD_AXES, *WARP_AXES, *VIRTUAL_AXES)
@@ -317,7 +320,7 @@ class Builder:
         """The rest of the function is what each thread runs."""
         if self.grid is not None or self.frames.depth > 1 or not all(isinstance(s, Let) for s in self.frames.top.body):
             raise RefusalError("T.device_entry() comes once, before the first statement of the function")
-        self.grid = Grid(self.validator.related)
+        self.grid = Grid(self.validator)
         self._move_temporaries_into_kernel()
         return self.grid
 
@@ -333,6 +336,21 @@ class Builder:
         self.validator.live.update(*(each.variables for each in ids))
         return ids
 
+    def _symbols_of(self, body: Stmt) -> tuple[Var, ...]:
+        """Those that are used, and first those that a parameter's shape gives, so that spelling changes no key."""
+        bare = dict.fromkeys(extent for buffer in self.params for extent in buffer.shape if isinstance(extent, Var))
+        if len(bare) == len(self._symbols):
+            return tuple(bare)
+        used, buffers = expressions(body), [*self.params, *self._temporaries]
+        for stmt in walk(body):
+            if isinstance(stmt, Allocate):
+                buffers.append(stmt.buffer)
+            elif isinstance(stmt, Block):
+                used += (axis.var.extent for axis in stmt.axes if axis.var.extent)
+        used += (extent for buffer in buffers for extent in buffer.shape)
+        variables = {var for expr in used for var in expr.variables}
+        return (*bare, *(var for var in self._symbols.values() if var in variables and var not in bare))
+
     def finish(self) -> Function:
         self.frames.close_to(1)
         if self._uses_device and self.grid is None:
@@ -344,8 +362,7 @@ class Builder:
             body = from_bound_loops(body)
         if len({buffer.name for buffer in self.params}) < len(self.params):
             raise RefusalError(f"two parameters of {self.name} have one name")
-        bare = [extent for buffer in self.params for extent in buffer.shape if isinstance(extent, Var)]
-        symbols = dict.fromkeys([*bare, *(var for var in self._symbols.values() if var in self.frames.used)])
+        symbols = self._symbols_of(body)
         if shared := {buffer.name for buffer in self.params} & {symbol.name for symbol in symbols}:
             raise RefusalError(f"{min(shared)} names both a parameter and a symbolic size")
         return Function(
@@ -353,7 +370,7 @@ class Builder:
             tuple(self.params),
             body,
             tuple(self._temporaries),
-            tuple(symbols),
+            symbols,
             self.attributes,
             self.root_annotations,
             is_handwritten=self._uses_device or self.grid is not None,

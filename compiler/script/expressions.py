@@ -61,7 +61,10 @@ class Evaluator:
                 raise RefusalError(
                     f"this kind of expression ({type(node).__name__}) is not supported", code="unsupported"
                 )
-            return method(self, node)
+            value = method(self, node)
+            if isinstance(value, Expr) and not value.is_pure:
+                return self.builder.frames.settle(value)
+            return value
         except RefusalError as error:
             raise placed(error, node) from None
 

@@ -147,7 +147,7 @@ class ExprPrinter:
             return f'T.{"Cast" if op == "cast" else op}("{call.dtype}", {self.typed(args[0])})', _ATOM
         if op in _PREFIX:
             sign, precedence = _PREFIX[op]
-            return sign + self.text(args[0], precedence), precedence
+            return sign + self._operands(args, precedence)[0], precedence
         if op == "lt" and args[0].dtype == INDEX and isinstance(args[1], Const):
             return self._ordering(args[0], args[1].low), _COMPARE
         if op in _INFIX and (op != "div" or call.dtype in FLOATS):
@@ -156,11 +156,11 @@ class ExprPrinter:
             return f"{left} {sign} {right}", precedence
         return f"T.{_FUNCTIONS.get(op, op)}({', '.join(self._arguments(call))})", _ATOM
 
-    def _operands(self, pair: tuple[Expr, ...], *precedences: int) -> list[str]:
+    def _operands(self, operands: tuple[Expr, ...], *precedences: int) -> list[str]:
         """A constant takes its type from the other operand, unless that is a constant too."""
         spelled = []
-        are_constant = isinstance(pair[0], Const) and isinstance(pair[1], Const)
-        for operand, precedence in zip(pair, precedences, strict=True):
+        are_constant = all(isinstance(operand, Const) for operand in operands)
+        for operand, precedence in zip(operands, precedences, strict=False):
             if isinstance(operand, Const) and operand.dtype == ("int64" if are_constant else "int32"):
                 spelled.append(f'T.Cast("int64", {operand.low})' if are_constant else str(operand.low))
             else:
@@ -174,7 +174,7 @@ class ExprPrinter:
         if op == "checked_index" or op in SPELLINGS:
             spelled = [self.index(arg) if arg.dtype == INDEX else self.typed(arg) for arg in args]
         else:
-            return self._operands(args, _OR, _OR) if len(args) == 2 else [self.text(arg) for arg in args]
+            return self._operands(args, *[_OR] * len(args))
         if op.startswith("nvshmem") and len(args) >= 4 and op != "nvshmem_signal":
             count = args[2]
             spelled[2] = self.index(count.args[0] if isinstance(count, Call) and count.op == "checked_index" else count)
@@ -188,14 +188,15 @@ class ExprPrinter:
         return ["T.uint32(0xFFFFFFFF)", *spelled, "32", "32"] if op == "shuffle_xor" else spelled
 
     def _to_index(self, cast: Call) -> str:
-        source = cast.args[0]
-        inner = self.index(source, in_subscript=False)
-        if self._in_subscript and source.dtype not in FLOATS and as_index(source) is cast:
-            if source.dtype in INDEX_WIDTHS and (not source.args or isinstance(source, Load) or inner.startswith("T.")):
-                return inner
-            if fits(source, "int64"):
-                return f'T.Cast("int64", {inner})' if source.dtype != "int64" else f"({inner})"
-        return f'T.Cast("index", {inner})'
+        source, outer = cast.args[0], self._in_subscript
+        self._in_subscript = False
+        inner, precedence = self._spell(source)
+        self._in_subscript = outer
+        if not outer or source.dtype in FLOATS or not fits(source, "int64") or as_index(source) is not cast:
+            return f'T.Cast("index", {inner})'
+        if source.dtype not in INDEX_WIDTHS:
+            return f'T.Cast("int64", {inner})'
+        return inner if precedence == _ATOM else f"({inner})"
 
     def _ordering(self, gap: Expr, bound: int) -> str:
         """The IR has `terms < constant` only. Negative terms read better on the other side."""

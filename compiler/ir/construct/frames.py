@@ -83,10 +83,6 @@ class Frames:
     def depth(self) -> int:
         return len(self._stack)
 
-    @property
-    def used(self) -> set[Var]:
-        return self._stack[0].used
-
     def block(self) -> BlockFrame | None:
         return next((frame for frame in reversed(self._stack) if isinstance(frame, BlockFrame)), None)
 
@@ -166,12 +162,18 @@ class Frames:
         if self.laziness and call.dtype != VOID:
             self._unplaced[call] += 1
             return call
-        call = self.check(call)
         self._unplaced[call] += 1
-        if call.dtype == VOID:
-            self.place(Evaluate(call), call)
-            return None
-        self.place(Let(result := Var("old", dtype=call.dtype), call), call)
+        if call.dtype != VOID:
+            return self.settle(call)
+        self.place(Evaluate(checked := self.check(call)), checked)
+        return None
+
+    def settle(self, value: Expr) -> Expr:
+        """Runs the effects inside a value now, unless the value itself is a lazy operand."""
+        if self.laziness or value.is_pure:
+            return value
+        checked = self.check(value)
+        self.place(Let(result := Var("old", dtype=value.dtype), checked), checked)
         self.declare(result)
         self.results.add(result)
         return result

@@ -8,6 +8,7 @@ from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import build
 from loomtune.compiler.ir.construct import limits
 from loomtune.compiler.ir.construct.promote import integer
+from loomtune.compiler.ir.construct.validate import Validator
 from loomtune.compiler.ir.expr import ONE, ZERO, Const, Expr, Var
 from loomtune.compiler.ir.stmt import (
     BOUND,
@@ -36,10 +37,10 @@ _OUTERMOST_FIRST = (*GRID_AXES[::-1], CLUSTER_AXIS, *THREAD_AXES[::-1])
 
 
 class Grid:
-    """Lists of variables have x first. `related` collects those whose relation to the others is settled by `wrap`."""
+    """Lists of variables have x first. An id declared before its relation to the others is known is a stand-in."""
 
-    def __init__(self, related: set[Var]) -> None:
-        self._related = related
+    def __init__(self, validator: Validator) -> None:
+        self._validator = validator
         self._declared: dict[str, list[Var]] = {}
         self._early_views: dict[Var, int] = {}
 
@@ -69,8 +70,11 @@ class Grid:
             raise RefusalError("a cluster may extend along x only")
         prefix = {"cta_id": "b", "thread_id": "t", "cluster_id": "c"}.get(kind, "rank_")
         self._declared[kind] = [Var(prefix + "xyz"[axis], extent) for axis, extent in enumerate(extents)]
-        if "cluster" in kind:
-            self._related.update(self._declared[kind])
+        if kind == "thread_id":
+            self._validator.axis_values.update(self._resolved_views(self._declared[kind]))
+            self._validator.related.difference_update(self._early_views)
+        elif "cluster" in kind:
+            self._validator.related.update(self._declared[kind])
 
     def _view(self, kind: str, extents: Sequence[Expr] | None) -> Expr:
         stride, period = THREAD_VIEWS[kind]
@@ -83,9 +87,12 @@ class Grid:
             raise RefusalError(f"the extent of T.{kind} must be {period}")
         if "thread_id" in self._declared:
             return _number(self._declared["thread_id"]) // stride % period
-        self._related.add(var := Var(kind, period))
+        self._validator.related.add(var := Var(kind, period))
         self._early_views[var] = stride
         return var
+
+    def _resolved_views(self, threads: Sequence[Var]) -> dict[Var, Expr]:
+        return {var: _number(threads) // stride % (var.high + 1) for var, stride in self._early_views.items()}
 
     def component(self, kind: str, axis: object, of_extent: bool = False) -> Expr:
         if axis not in ("x", "y", "z"):
@@ -99,7 +106,7 @@ class Grid:
         """The bound loops that declare the grid, around what each thread runs."""
         implied = max((stride * (var.high + 1) for var, stride in self._early_views.items()), default=1)
         threads = self._declared.get("thread_id") or [Var("tx", implied)]
-        values = {var: _number(threads) // stride % (var.high + 1) for var, stride in self._early_views.items()}
+        values = self._resolved_views(threads)
         blocks, clusters = self._declared.get("cta_id"), self._declared.get("cluster_id")
         ranks = self._declared.get("cta_id_in_cluster", [])
         values.update(dict.fromkeys(ranks[1:], ZERO))

@@ -89,13 +89,15 @@ def fits(value: Expr | int, dtype: str) -> bool:
 
 def is_static(index: Expr) -> bool:
     """Whether its bounds come from constant extents, and so say something about the values it really takes."""
-    return all(isinstance(var.extent, Const) for var in index.variables) and not _holds_data(index)
+    if index.has_load or not all(isinstance(var.extent, Const) for var in index.variables):
+        return False
+    return not any((node.low, node.high) == INTEGER_RANGES[INDEX] for node in nodes(index))
 
 
 def _holds_data(index: Expr) -> bool:
     if index.has_load or any(var.dtype != INDEX for var in index.variables):
         return True
-    return any((node.low, node.high) == INTEGER_RANGES[INDEX] for node in nodes(index))
+    return any(isinstance(node, Call) and node.op in ("cast", "shift_left") for node in nodes(index))
 
 
 def literal(value: Number, dtype: str) -> Const:
@@ -144,7 +146,7 @@ def _distribute(value: Expr, done: dict[Expr, Expr]) -> Expr:
     if op == "cast":
         if source.dtype in INTEGER_RANGES and fits(source, value.dtype):
             result = _distribute(source, done)
-        elif source.dtype == INDEX and not is_static(source) and not _holds_data(source):
+        elif source.dtype == INDEX and not _holds_data(source) and not is_static(source):
             result = source
     elif op in ("select", "if_then_else"):
         result = build.call(op, source, *(_distribute(arg, done) for arg in value.args[1:]))
