@@ -1,0 +1,86 @@
+"""The schedule: a function, and the primitives as methods. To add one, decorate it with `primitive` and list it."""
+
+from __future__ import annotations
+
+from loomtune.compiler.schedule import (
+    blockize,
+    caches,
+    epilogue,
+    inline,
+    kinds,
+    layout,
+    loops,
+    order,
+    packing,
+    padding,
+    placement,
+    queries,
+    reduction,
+    sampling,
+)
+from loomtune.compiler.schedule.state import State
+
+
+class Schedule(State):
+    """Each primitive keeps the function's meaning, or raises `RefusalError` and changes nothing."""
+
+    get_sblock = queries.get_sblock
+    get_block = queries.get_sblock
+    get_loops = queries.get_loops
+    get_child_blocks = queries.get_child_blocks
+    get_producers = queries.get_producers
+    get_consumers = queries.get_consumers
+    get_output_blocks = queries.get_output_blocks
+
+    sample_categorical = sampling.sample_categorical
+    sample_perfect_tile = sampling.sample_perfect_tile
+    sample_partitioned_tile = sampling.sample_partitioned_tile
+    sample_compute_location = sampling.sample_compute_location
+
+    split = loops.split
+    fuse = loops.fuse
+    reorder = order.reorder
+    merge = order.merge
+    add_unit_loop = loops.add_unit_loop
+    loop_partition = loops.loop_partition
+
+    bind = kinds.bind
+    parallel = kinds.parallel
+    vectorize = kinds.vectorize
+    unroll = kinds.unroll
+
+    rfactor = reduction.rfactor
+    decompose_reduction = reduction.decompose_reduction
+    fuse_reduction_epilogue = epilogue.fuse_reduction_epilogue
+
+    compute_at = placement.compute_at
+    reverse_compute_at = placement.reverse_compute_at
+    compute_inline = inline.compute_inline
+    reverse_compute_inline = inline.reverse_compute_inline
+
+    cache_read = caches.cache_read
+    cache_write = caches.cache_write
+    cache_inplace = caches.cache_inplace
+    pack = packing.pack
+    read_at = caches.read_at
+    write_at = caches.write_at
+    reindex = caches.reindex
+    reindex_cache_read = caches.reindex_cache_read
+    reindex_cache_write = caches.reindex_cache_write
+
+    set_scope = layout.set_scope
+    storage_align = queries.storage_align
+    unsafe_set_dtype = layout.unsafe_set_dtype
+    transform_layout = layout.transform_layout
+    transform_block_layout = layout.transform_block_layout
+    reorder_block_iter_var = layout.reorder_block_iter_var
+    set_axis_separator = layout.set_axis_separator
+    rolling_buffer = layout.rolling_buffer
+
+    pad_einsum = padding.pad_einsum
+    decompose_padding = padding.decompose_padding
+    blockize = blockize.blockize
+
+    annotate = queries.annotate
+    unannotate = queries.unannotate
+    enter_postproc = queries.enter_postproc

@@ -1,0 +1,92 @@
+"""Loop nests for the part of a buffer, or of a block's axes, that one iteration of the outer loops touches."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from loomtune.compiler.arith.image import Image, extent_of, solve, within
+from loomtune.compiler.arith.region import Range, hull, span
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import ONE, TRUE, Axis, Block, Call, Expr, Stmt, Var
+from loomtune.compiler.ir.index import terms_of
+from loomtune.compiler.ir.stmt import nest
+from loomtune.compiler.ir.traverse import Rewriter
+from loomtune.compiler.schedule.leaves import Leaf
+from loomtune.compiler.schedule.tree import Path, both
+
+# Subscripts, the condition under which they are used, and the loops that run.
+Use = tuple[Sequence[Expr], Expr, Collection[Var]]
+
+
+class Tile(NamedTuple):
+    loops: list[Var]
+    values: list[Expr]
+    guard: Expr
+
+    def placed(self, block: Block) -> Block:
+        """The block, with its axes bound to the values."""
+        axes = tuple(Axis(axis.var, axis.kind, value) for axis, value in zip(block.axes, self.values, strict=True))
+        return Block(block.name, axes, block.body, block.init, self.guard, block.annotations)
+
+    def around(self, block: Block) -> Stmt:
+        return nest(self.loops, self.placed(block))
+
+
+def running(indices: Sequence[Expr], guard: Expr, inner: Collection[Var]) -> list[Var]:
+    mentioned = guard.variables.union(*(index.variables for index in indices))
+    return [var for var in inner if var in mentioned]
+
+
+def _ranges(indices: Sequence[Expr], guard: Expr, inner: Collection[Var]) -> list[Range]:
+    divides = any(isinstance(atom, Call) for index in indices for atom in terms_of(index)[0])
+    if guard is TRUE and not divides:
+        return [span(index, inner) for index in indices]
+    image = Image(indices, running(indices, guard, inner), guard)
+    return [span(index, image.digits) for index in image.indices]
+
+
+def covering(uses: Sequence[Use], shape: Sequence[Expr], keep_units: bool) -> Tile:
+    """A box that holds every use, cut to the shape by its guard."""
+    loops: list[Var] = []
+    values = []
+    for ranges, size in zip(zip(*(_ranges(*use) for use in uses), strict=True), shape, strict=True):
+        base, extent = hull(ranges, size)
+        if keep_units or extent is not ONE:
+            loops.append(Var(f"ax{len(loops)}", extent))
+            base = base + loops[-1]
+        values.append(base)
+    return Tile(loops, values, both(*map(within, values, shape)))
+
+
+def exactly(indices: Sequence[Expr], guard: Expr, inner: Collection[Var], keep_units: bool) -> Tile:
+    """New loops that reach the same points, in the order of the indices that they move."""
+    image = Image(indices, running(indices, guard, inner), guard)
+    fresh: dict[Var, Var] = {}
+    units: list[Expr | int] = []
+    for index in image.indices:
+        moving = [digit for digit in image.digits if digit in index.variables]
+        is_still = keep_units and not moving
+        for digit in [Var("unit", ONE)] if is_still else moving:
+            fresh.setdefault(digit, Var(f"ax{len(fresh)}", extent_of(digit)))
+        units.append(list(fresh.values())[-1] if is_still else 0)
+    for digit in running((), both(*image.guards), image.digits):
+        fresh.setdefault(digit, Var(f"ax{len(fresh)}", extent_of(digit)))
+    renamed = Rewriter(fresh).expr
+    values = [renamed(index) + unit for index, unit in zip(image.indices, units, strict=True)]
+    return Tile(list(fresh.values()), values, both(*map(renamed, image.guards)))
+
+
+def in_scope(tile: Tile, path: Path) -> Tile:
+    """Inside an enclosing block, bindings must speak of its axes rather than of the loops around it."""
+    depth = max((level for level, stmt in enumerate(path[:-1]) if isinstance(stmt, Block)), default=None)
+    if depth is None:
+        return tile
+    outer = Leaf(path[: depth + 1])
+    assert isinstance(outer.stmt, Block)
+    axes = [axis.var for axis in outer.stmt.axes]
+    if solution := solve(map(outer.in_loops, axes), outer.variables, TRUE, axes):
+        *values, guard = map(solution.value, (*tile.values, tile.guard))
+        if all(each.variables.isdisjoint(solution.free) for each in (*values, guard)):
+            return Tile(tile.loops, values, guard)
+    raise RefusalError(f"the new bindings cannot be stated in the axes of the enclosing {outer}")
