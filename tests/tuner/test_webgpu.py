@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+from loomtune.compiler.codegen.wgsl import emit_wgsl
+from loomtune.compiler.ir import Allocate, Call, Evaluate, For, If, While
+from loomtune.compiler.ir.traverse import children, walk
+from loomtune.compiler.lower import lower
+from loomtune.compiler.target import WEBGPU
+from support.allreduce import row_maximum
+from support.webgpu import device, run_program
+
+
+@pytest.mark.parametrize("has_subgroups", [False, True])
+@pytest.mark.parametrize("threads, groups", [(8, 1), (80, 1), (256, 1), (64, 3), (20, 4)])
+def test_allreduce(threads, groups, has_subgroups):
+    target = device().info.target
+    if has_subgroups and target.warp == 1:
+        pytest.skip("the adapter has no subgroups")
+    target = target if has_subgroups else target._replace(warp=1)
+    function, arrays, want = row_maximum(threads, groups, repeats=2)
+    program = lower(function, target)
+    assert (run_program(program, arrays, target=target)[1] == want).all()
+    assert ("subgroupShuffleXor" in emit_wgsl(program, target)) == (
+        has_subgroups and threads * groups % target.warp == 0
+    )
+
+
+def conditions_of_barriers(stmt, conditions=()):
+    if isinstance(stmt, Evaluate) and isinstance(stmt.value, Call) and stmt.value.op == "barrier":
+        yield conditions
+    here = (stmt.condition,) if isinstance(stmt, If | While) else (stmt.extent,) if isinstance(stmt, For) else ()
+    for child in children(stmt):
+        yield from conditions_of_barriers(child, conditions + here)
+
+
+@pytest.mark.parametrize("warp", [1, 8, 32])
+@pytest.mark.parametrize("threads", [80, 128])
+def test_barriers_are_uniform_and_the_result_is_volatile(threads, warp):
+    (kernel,) = lower(row_maximum(threads, repeats=2)[0], WEBGPU._replace(warp=warp)).kernels
+    barriers = list(conditions_of_barriers(kernel.body))
+    assert barriers
+    assert not any(each.has_load or kernel.thread in each.variables for conditions in barriers for each in conditions)
+    shared = [stmt for stmt in walk(kernel.body) if isinstance(stmt, Allocate) and stmt.buffer.scope == "shared"]
+    assert shared[-1].annotations["tirx.volatile"]
+
+
+def test_transfers_of_odd_lengths():
+    memory, other = device().allocate(2**23 + 16), device().allocate(16)
+    device().fill(memory, 0xAB, 2**23 + 16)
+    device().upload(memory, np.arange(7, dtype="uint8"))
+    device().copy(other, memory, 16)
+    device().download(other, start := np.zeros(9, "uint8"))
+    device().download(memory, whole := np.zeros(2**23 + 16, "uint8"))
+    assert list(start) == [*range(7), 0xAB, 0xAB]
+    assert (whole[7:] == 0xAB).all()
+    with pytest.raises(MemoryError):
+        device().allocate(2**50)
