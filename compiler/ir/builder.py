@@ -25,7 +25,15 @@ from loomtune.compiler.ir.construct.calls import canonical_name, invoke, pure_fu
 from loomtune.compiler.ir.construct.device import DEVICE_CALLS, TRANSFERS, room_after
 from loomtune.compiler.ir.construct.frames import BlockFrame, ElseFrame, Frame, Frames, IfFrame, LoopFrame
 from loomtune.compiler.ir.construct.grid import Grid, from_bound_loops
-from loomtune.compiler.ir.construct.promote import Arithmetic, as_index, condition, convert, element_type, integer
+from loomtune.compiler.ir.construct.promote import (
+    Arithmetic,
+    as_index,
+    condition,
+    convert,
+    element_type,
+    integer,
+    is_static,
+)
 from loomtune.compiler.ir.construct.validate import facts_of
 from loomtune.compiler.ir.dtypes import INDEX, INTEGER_RANGES, POINTER, size_of
 from loomtune.compiler.ir.expr import LARGEST_SIZE, ZERO, Buffer, Call, Const, Expr, Load, Var
@@ -289,8 +297,14 @@ class Builder:
     def axis(self, name: str, kind: str, stop: object, value: object, start: object = 0) -> Expr:
         if kind not in (SPATIAL, REDUCE, OPAQUE):
             raise RefusalError("an axis is spatial, reduce or opaque")
-        first = as_index(start)
-        var = self._axis(name, kind, as_index(stop) - first, as_index(value) - first)
+        first, end, bound = as_index(start), as_index(stop), as_index(value)
+        if kind != REDUCE and not first.variables <= self.validator.symbols.keys():
+            # TVM prints domains such as (i, i + 1), at times wrong ones. Only a reduce axis's start means anything.
+            if isinstance(bound, Var) and bound.extent is not None:
+                first, end = ZERO, bound.extent
+            elif is_static(bound):
+                first, end = Const(bound.low), Const(bound.high + 1)
+        var = self._axis(name, kind, end - first, bound - first)
         return self._count(var, first, 1, stop, value)
 
     def remap(self, name: str, kind: str, counter: object) -> Expr:

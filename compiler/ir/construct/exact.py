@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 
 from loomtune.compiler.ir.dtypes import INDEX
@@ -24,8 +24,9 @@ class Verdict(Enum):
 class _Translation:
     """Anything that isl cannot express becomes a free variable within its bounds, which loses exactness."""
 
-    def __init__(self, symbols: Collection[Var]) -> None:
+    def __init__(self, symbols: Collection[Var], values: Mapping[Var, Expr | None]) -> None:
         self._symbols = symbols
+        self._values = values
         self._names: dict[Expr, str] = {}
         self.parameters: list[str] = []
         self.dimensions: list[str] = []
@@ -48,7 +49,9 @@ class _Translation:
 
     def _definition(self, name: str, atom: Expr) -> str:
         if isinstance(atom, Var) and atom.extent is not None:
-            return f"0 <= {name} < {self.index(atom.extent)}"
+            value = self._values.get(atom)
+            self.is_exact &= value is not None or atom not in self._values
+            return f"0 <= {name} < {self.index(atom.extent)}" + (f" and {name} = {self.index(value)}" if value else "")
         if isinstance(atom, Call):
             first, last = atom.args[0], atom.args[-1]
             if atom.op in ("floordiv", "floormod") and isinstance(last, Const):
@@ -80,11 +83,13 @@ class _Translation:
         return "0 = 0"
 
 
-def decide(index: Expr, extent: Expr, facts: Sequence[Expr], symbols: Collection[Var]) -> Verdict:
-    """Whether `0 <= index < extent` wherever the facts hold."""
+def decide(
+    index: Expr, extent: Expr, facts: Sequence[Expr], symbols: Collection[Var], values: Mapping[Var, Expr | None]
+) -> Verdict:
+    """Whether `0 <= index < extent` wherever the facts hold. A variable in `values` is not free: None if unknown."""
     import islpy
 
-    model = _Translation(symbols)
+    model = _Translation(symbols, values)
     value, limit = model.index(index), model.index(extent)
     known = " and ".join(["0 = 0", *map(model.fact, facts)] + model.constraints)  # noqa: RUF005
     if len(known) > _LONGEST_QUERY:

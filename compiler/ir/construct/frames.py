@@ -117,10 +117,7 @@ class Frames:
                 outside |= validator.expr(substitute(var.extent, values)).variables
             values[var] = value
             outside |= value.variables
-            if value.has_load:
-                validator.related.add(var)
-            else:
-                validator.axis_values[var] = substitute(value, validator.axis_values)
+            validator.values[var] = None if value.has_load else validator.in_loops(value)
         frame.declared += values
         validator.live.update(values)
 

@@ -71,10 +71,9 @@ class Grid:
         prefix = {"cta_id": "b", "thread_id": "t", "cluster_id": "c"}.get(kind, "rank_")
         self._declared[kind] = [Var(prefix + "xyz"[axis], extent) for axis, extent in enumerate(extents)]
         if kind == "thread_id":
-            self._validator.axis_values.update(self._resolved_views(self._declared[kind]))
-            self._validator.related.difference_update(self._early_views)
+            self._validator.values.update(self._resolved_views(self._declared[kind]))
         elif "cluster" in kind:
-            self._validator.related.update(self._declared[kind])
+            self._validator.values.update(dict.fromkeys(self._declared[kind]))
 
     def _view(self, kind: str, extents: Sequence[Expr] | None) -> Expr:
         stride, period = THREAD_VIEWS[kind]
@@ -87,7 +86,7 @@ class Grid:
             raise RefusalError(f"the extent of T.{kind} must be {period}")
         if "thread_id" in self._declared:
             return _number(self._declared["thread_id"]) // stride % period
-        self._validator.related.add(var := Var(kind, period))
+        self._validator.values[var := Var(kind, period)] = None
         self._early_views[var] = stride
         return var
 

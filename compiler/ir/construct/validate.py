@@ -49,10 +49,8 @@ class Validator:
         self.live: set[Var | Buffer] = set()
         self.has_expired_buffers = False
         self.facts: Facts = ()
-        # Each axis in terms of loops alone.
-        self.axis_values: dict[Var, Expr] = {}
-        # Variables with a relation to others that no fact states.
-        self.related: set[Var] = set()
+        # Each variable that follows from others, such as an axis, in terms of loops alone. None if that is unknown.
+        self.values: dict[Var, Expr | None] = {}
         self.positions: dict[Expr, Position] = {}
         # Depth, size as a tree, and whether some access needs more than its cached bounds.
         self._measures: dict[Expr, tuple[int, int, bool]] = {}
@@ -170,12 +168,13 @@ class Validator:
         inside = build.all_of([build.le(0, index), build.lt(index, extent)])
         if prove(inside, facts):
             return Verdict.INSIDE
-        index, extent, inside, *known = (substitute(e, self.axis_values) for e in (index, extent, inside, *facts))
+        inside, *known = (self.in_loops(each) for each in (inside, *facts))
         if prove(inside, known):
             return Verdict.INSIDE
         self._queries += 1
         if self._queries > _EXACT_QUERIES:
             return Verdict.UNKNOWN
-        verdict = decide(index, extent, known, self.symbols)
-        is_exact = all(self.related.isdisjoint(each.variables) for each in (index, *known))
-        return verdict if is_exact or verdict is Verdict.INSIDE else Verdict.UNKNOWN
+        return decide(index, extent, facts, self.symbols, self.values)
+
+    def in_loops(self, expr: Expr) -> Expr:
+        return substitute(expr, {var: value for var in expr.variables if (value := self.values.get(var))})

@@ -43,6 +43,26 @@ def test_a_reduction_starts_at_the_start_of_its_axis():
     assert (result["B"], result["C"]) == ([112, 112], [15, 15])
 
 
+def test_windows_whose_size_depends_on_an_outer_axis():
+    function = read(
+        "A: int32[4], B: int32[3]",
+        """
+        for i in range(3):
+            with T.sblock("outer"):
+                v = T.axis.spatial(3, i)
+                for k in range(T.Select(v == 1, 2, 1)):
+                    with T.sblock("window"):
+                        w = T.axis.spatial((v, v + (1 - v)), v)
+                        r = T.axis.remap("R", [k])
+                        with T.init():
+                            B[w] = 0
+                        B[w] += A[w * 3 // 2 + r]
+        """,
+    )
+    assert run(function, A=[1, 2, 4, 8], B=[9, 9, 9])["B"] == [1, 6, 8]
+    assert [axis.kind for axis in of_kind(function, Block)[1].axes] == ["spatial", "reduce"]
+
+
 def test_a_scan_runs_in_order():
     function = read(
         "A: int32[4]",
