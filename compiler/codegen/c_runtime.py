@@ -102,6 +102,14 @@ _HELPERS = {
         f"{_EXP_SERIES} $uint32 n = ($uint32)t + 254, half = n >> 1;"
         " return ($float32)(($int32)p & ~vanishes) * ($float32)(half << 23) * ($float32)((n - half) << 23);",
     ),
+    # For a divisor that stays the same over a loop. Scaling keeps its reciprocal a normal number.
+    "divide_all": _Helper(
+        "$float32",
+        "$float32 a, $float32 b",
+        "$int32 size = ($int32)b & 0x7fffffff;"
+        " $float32 scale = ($float32)(0x3f800000 + ((size < 0x00800000) & 0x10000000) - ((size > 0x7e000000) & 0x1000000));"
+        " return a * scale * (1.0f / (b * scale));",
+    ),
     "splat": _Helper("$T", "$E a", "return ($T){$copies};"),
     "select": _Helper(
         "$T", "$int32 mask, $T a, $T b", "$M m = __builtin_convertvector(mask, $M);" + _BLEND

@@ -300,6 +300,8 @@ class VectorPrinter:
         a, b = self.value(call.args[0]), self.value(call.args[-1])
         integer = f"int{BITS[dtype]}"
         may_approximate = self.scalar.program.may_approximate and dtype == "float32"
+        if may_approximate and op == "div" and self._is_uniform(call.args[1]):
+            return helper("divide_all", dtype, a, b)
         if op in _ARITHMETIC or op == "div":
             return f"{a} {_ARITHMETIC.get(op, '/')} {b}"
         if op in ("min", "max"):
