@@ -1,7 +1,7 @@
-# The API. With no compiler in the image, it runs no kernels.
+# The API. It runs no kernels; NVRTC is for compiling exports.
 FROM python:3.12-slim-bookworm AS build
 COPY . /source
-RUN python -m venv /opt/loomtune && /opt/loomtune/bin/pip install --no-cache-dir /source
+RUN python -m venv /opt/loomtune && /opt/loomtune/bin/pip install --no-cache-dir "/source[nvrtc]" "nvidia-cuda-nvrtc==13.0.*"
 
 FROM python:3.12-slim-bookworm
 RUN useradd --uid 10001 --create-home loomtune

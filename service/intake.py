@@ -45,6 +45,9 @@ def read_job(request: JobRequest) -> tuple[list[Submitted], tuple[str, ...]]:
     submitted = [_describe(each)._replace(samples=_samples(each, request.shape)) for each in functions]
     if request.constants:
         submitted = [each._replace(key=_variants_key(request.module, each.name)) for each in submitted]
+    elif "atomic" in (request.schedule or "").lower():
+        # Such a trace gives up repeatable results. That is this job's choice, so it must never answer for another.
+        submitted = [each._replace(key=_derived_key(each.key, "unrepeatable")) for each in submitted]
     return submitted, module.notices
 
 
@@ -66,7 +69,11 @@ def _describe(function: Function) -> Submitted:
 def _variants_key(text: str, name: str) -> str:
     # Where the constants are used is known only from the text, so a winning variant answers for that text alone.
     lines = [line.rstrip() for line in text.lstrip("\ufeff").strip().splitlines()]
-    return hashlib.sha256("\n".join([name, *lines]).encode()).hexdigest()[:32]
+    return _derived_key(name, *lines)
+
+
+def _derived_key(*lines: str) -> str:
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
 
 
 def _chosen(module: Module, request: JobRequest) -> list[Function]:

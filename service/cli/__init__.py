@@ -10,6 +10,7 @@ import typer
 
 from loomtune.compiler.errors import RefusalError
 from loomtune.service.cli import display, jobs, kernels, operations, tuning
+from loomtune.service.export import command as export
 
 app = typer.Typer(
     help="Tunes tensor programs into fast, verified GPU and CPU kernels.",
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (tuning.commands, kernels.commands, operations.commands, jobs.commands):
+for commands in (tuning.commands, kernels.commands, operations.commands, jobs.commands, export.commands):
     app.add_typer(commands)
 
 

@@ -72,7 +72,11 @@ def print_best(best: Best, heading: str = "") -> None:
     lines = [f"# {heading}{best.target} on {best.device}"]
     for entry in best.dispatch:
         values = f"{assignments(entry.sizes | entry.constants)}: " if entry.sizes or entry.constants else ""
-        lines.append(f"# {values}{_figures(entry)}; the device's limit is about {duration(entry.limit_us)}")
+        # The limit is set by main memory, which operands that stay in a cache can beat.
+        limit = (
+            f"; the device's limit is about {duration(entry.limit_us)}" if entry.limit_us <= entry.latency_us else ""
+        )
+        lines.append(f"# {values}{_figures(entry)}{limit}")
         if not entry.is_final:
             lines.append("# The best so far of a search that has not finished.")
         if entry.is_stale:

@@ -110,6 +110,7 @@ def test_every_route_needs_a_token_of_its_scope(http, service):
 
 
 def test_schemathesis_finds_no_server_error(service):
+    service.settings.allowed_hosts = ["testserver"]
     schema = schemathesis.openapi.from_asgi("/openapi.json", create_app(service))
     operations = [result.ok() for result in schema.get_all_operations()]
 
@@ -122,6 +123,9 @@ def test_schemathesis_finds_no_server_error(service):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     def check(case):
-        assert case.call(base_url="http://localhost").status_code < 500
+        # Random text is no module, and would hide all that lies beyond the parser.
+        if isinstance(case.body, dict) and len(case.body) % 3:
+            case.body["module"] = row_sum("n")
+        assert case.call().status_code in (200, 202, 404, 413, 422)
 
     check()
