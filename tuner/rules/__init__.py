@@ -8,6 +8,8 @@ from loomtune.compiler.ir import Function
 from loomtune.compiler.schedule import Schedule
 from loomtune.compiler.target import Target
 from loomtune.tuner.rules.chain import ChainRule
+from loomtune.tuner.rules.cpu_product import ProductRule
+from loomtune.tuner.rules.cpu_tiles import RowsRule, TilesRule
 from loomtune.tuner.rules.default import PlainRule, default_schedule
 from loomtune.tuner.rules.groups import adopt_prologues, group_stages
 from loomtune.tuner.rules.pointwise import FlatRule, StencilRule, TransposeRule
@@ -18,7 +20,7 @@ from loomtune.tuner.space import Option, Space
 __all__ = ["default_schedule", "search_space"]
 
 _GPU_RULES: list[type[Rule]] = [FlatRule, TransposeRule, StencilRule, ChainRule]
-_CPU_RULES: list[type[Rule]] = []
+_CPU_RULES: list[type[Rule]] = [RowsRule, TilesRule, ProductRule]
 
 # Of each rule's options, the space keeps this many, and none estimated this much slower than the rule's best.
 _MOST_OPTIONS = 400
@@ -29,7 +31,7 @@ def search_space(function: Function, target: Target, sizes: Mapping[str, int] | 
     """`sizes` are typical values of the symbolic sizes."""
     start = Schedule(function)
     numbers = Sizes(function, sizes)
-    stages = [] if function.is_handwritten else inline_stages(start, numbers)
+    stages = [] if function.is_handwritten else inline_stages(start, numbers, target.is_gpu)
     groups = adopt_prologues(group_stages(stages, numbers), stages, function.params)
     kinds = [*(_GPU_RULES if target.is_gpu else _CPU_RULES), PlainRule]
     rules = [{kind.name: kind(start, group, target, numbers) for kind in kinds} for group in groups]

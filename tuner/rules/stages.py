@@ -93,6 +93,11 @@ class Stage:
         calls = [node for node in nodes(*expressions(self.block.body)) if isinstance(node, Call)]
         return sum(6 if call.op in _COSTLY else 1 for call in calls if call.args[0].dtype != INDEX)
 
+    @cached_property
+    def has_math(self) -> bool:
+        calls = (node for node in nodes(*expressions(self.block.body)) if isinstance(node, Call))
+        return any(call.op in _COSTLY and call.op != "div" for call in calls)
+
     def read_index(self, buffer: Buffer) -> int:
         return list(dict.fromkeys(load.buffer for load in self.reads)).index(buffer)
 
@@ -163,10 +168,11 @@ def consumers_of(stage: Stage, stages: Sequence[Stage]) -> list[Stage]:
     return [other for other in stages if other is not stage and any(load.buffer in made for load in other.reads)]
 
 
-def inline_stages(schedule: Schedule, sizes: Sizes) -> list[Stage]:
+def inline_stages(schedule: Schedule, sizes: Sizes, repeats_math: bool = True) -> list[Stage]:
     """Leaves reductions, outputs, and stages whose values are used too often to recompute.
 
-    No stage that is left reads an output: each reads the value that the output is a copy of.
+    No stage that is left reads an output: each reads the value that the output is a copy of. A CPU reloads
+    an exponential from its cache faster than it repeats it.
     """
     stages = stages_of(schedule.function)
     for name in [stage.name for stage in reversed(stages)]:
@@ -175,6 +181,9 @@ def inline_stages(schedule: Schedule, sizes: Sizes) -> list[Stage]:
         if not readers:
             continue
         is_inlined = not stage.is_reduction and all(_is_cheap_in(stage, reader, sizes) for reader in readers)
+        if not repeats_math and stage.has_math:
+            uses = sum(sizes.points([*reader.spatial, *reader.reduced]) for reader in readers)
+            is_inlined &= uses <= sizes.points(stage.spatial)
         outputs = [n for n, load in enumerate(stage.writes) if load.buffer in schedule.function.params]
         if is_inlined or (outputs and stage.is_reduction):
             with suppress(RefusalError):
