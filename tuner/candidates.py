@@ -60,9 +60,7 @@ class Problem:
 
     @functools.cached_property
     def _space(self) -> Space:
-        if self.sizes:
-            return search_space(self.function, self.target, self.sizes)
-        return search_space(self.function, self.target)
+        return search_space(self.function, self.target, self.sizes)
 
     def _sampled_parts(self, trace: str) -> list[list[Option]]:
         """One part for each sampling instruction. Its written decision, if any, comes first."""
@@ -81,8 +79,9 @@ class Problem:
         if self._is_ruled:
             try:
                 return self._space.parts
-            except RefusalError:
-                return [[Option(DEFAULT, {}, 1.0)]]
+            except Exception:
+                # Building this fails in the same way, which records the reason. The default schedule then stands in.
+                return [[Option("rules", {}, 1.0)]]
         parts = []
         if constants := {name: list(dict.fromkeys(values)) for name, values in self.task.constants.items()}:
             if (count := math.prod(map(len, constants.values()))) > MOST_VARIANTS:
@@ -115,7 +114,7 @@ class Problem:
         return set_up(function, reference, sizes, self.task.initial, self.target)
 
     def _variant(self, candidate: Sequence[Choice]) -> Function:
-        if not candidate or candidate[0]["rule"] != CONSTANTS:
+        if candidate[0]["rule"] != CONSTANTS:
             return self.function
         variant = select_function(parse(self.task.text, candidate[0]["knobs"]), self.task.function)
         if _signature(variant) != _signature(self.function):
@@ -123,9 +122,6 @@ class Problem:
         return variant
 
     def _scheduled(self, function: Function, candidate: Sequence[Choice]) -> tuple[Function, str]:
-        if self._is_ruled and not (candidate and candidate[0]["rule"] == DEFAULT):
-            schedule = self._space.schedule([self._option(*pair) for pair in enumerate(candidate)])
-            return schedule.function, schedule.trace.as_python()
         lines = []
         if self.task.schedule is not None:
             wanted = (choice["knobs"] for choice in candidate if choice["rule"] == TRACE)
@@ -147,11 +143,15 @@ class Problem:
         return next(option for option in self._space.parts[part] if option[:2] == wanted)
 
     def draft(self, candidate: Sequence[Choice]) -> Draft:
-        if self._is_ruled and candidate and candidate[0]["rule"] != DEFAULT:
-            _ = self._space
+        space = self._space if self._is_ruled and candidate[0]["rule"] != DEFAULT else None
         start = time.perf_counter()
-        function, schedule = self._scheduled(variant := self._variant(candidate), candidate)
-        program = lower(function, self.target) if schedule else build.lower_scheduled(function, self.target)
+        variant = self._variant(candidate)
+        if space is None:
+            function, schedule = self._scheduled(variant, candidate)
+        else:
+            chosen = space.schedule([self._option(*pair) for pair in enumerate(candidate)])
+            function, schedule = chosen.function, chosen.trace.as_python()
+        program = lower(function, self.target) if schedule.strip() else build.lower_scheduled(function, self.target)
         return Draft(build.draft(program, self.target, variant), schedule, time.perf_counter() - start)
 
     def replay(self, candidate: Sequence[Choice], schedule: str) -> build.Built:

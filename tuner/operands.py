@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -50,6 +51,10 @@ def covers(nest: Nest, target: Load) -> bool:
     spatial = {axis.var for axis in nest.block.axes if axis.kind != REDUCE and axis.var.high > 0}
     is_whole = all(isinstance(index, Var) and index.extent is extent for index, extent in pairs)
     return is_whole and len(pairs) == len(spatial) and {index for index, _ in pairs} == spatial
+
+
+def reduced_count(block: Block) -> int:
+    return math.prod(axis.var.high + 1 for axis in block.axes if axis.kind == REDUCE)
 
 
 def updates_of(block: Block, op: str) -> list[tuple[Load, Expr]]:

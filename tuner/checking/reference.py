@@ -12,6 +12,7 @@ from loomtune.compiler.ir import (
     Axis,
     Block,
     Buffer,
+    Call,
     Const,
     Expr,
     For,
@@ -27,11 +28,11 @@ from loomtune.compiler.ir import (
 )
 from loomtune.compiler.ir.build import call, cast, eq, lt
 from loomtune.compiler.ir.dtypes import FLOATS, HALVES, highest, lowest
-from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, nest, seq, statements
+from loomtune.compiler.ir.stmt import SPATIAL, nest, seq, statements
 from loomtune.compiler.ir.traverse import Rewriter, buffers_read, buffers_written, fresh_copies, loads, walk
 from loomtune.tuner.checking.rounding import ROUNDOFF, UNBOUNDED, Analysis, Bounded, magnitude, total, unit_error
 from loomtune.tuner.checking.sharing import named_shares, tree_size
-from loomtune.tuner.operands import Nest, covers, overwritten, plain_nest, updates_of
+from loomtune.tuner.operands import Nest, covers, overwritten, plain_nest, reduced_count, updates_of
 
 INPUT, LOW, HIGH, REGIME = "input", "low", "high", "regime"
 _LARGEST_INLINED = 400
@@ -162,46 +163,58 @@ class _Rewrite:
     def _block(self, block: Block) -> Block:
         axes = tuple(axis._replace(value=self._analysis.of(axis.value).value) for axis in block.axes)
         init = block.init and self._stmt(block.init)
-        reduced = [axis.var.high + 1 for axis in axes if axis.kind == REDUCE]
         if terms := updates_of(block, "add"):
-            body = seq(self._sum(target, term, math.prod(reduced)) for target, term in terms)
+            body = seq(self._sum(target, term, reduced_count(block)) for target, term in terms)
         else:
-            body = self._stmt(block.body, bool(reduced))
+            body = self._stmt(block.body, reduced_count(block) > 1)
         return Block(block.name, axes, body, init, self._analysis.of(block.guard).value)
+
+    def _allowance(self, buffer: Buffer, count: int, is_whole: bool) -> Expr:
+        continuous, discrete = _allowances(count, buffer.dtype, is_whole)
+        self._large_sums[buffer] = _allowances(count, buffer.dtype, False)[1]
+        return self._analysis.choose(eq(self._regime[0], 0), continuous, discrete)
 
     def _sum(self, target: Load, written: Expr, count: int) -> Stmt:
         buffer, indices, term = target.buffer, self._subscripts(target), self._analysis.term(written)
         self._whole[buffer] = False
         error = term.error
         if buffer.dtype in FLOATS:
-            continuous, discrete = _allowances(count, buffer.dtype, term.is_whole)
-            allowance = self._analysis.choose(eq(self._regime[0], 0), continuous, discrete)
-            error = total(error, magnitude(term.value) * allowance)
-            self._large_sums[buffer] = _allowances(count, buffer.dtype, False)[1]
+            error = total(error, magnitude(term.value) * self._allowance(buffer, count, term.is_whole))
         sums = [(Load(self._value_of(buffer), indices), term.value)]
         sums += [] if error is None else [(Load(self._error_of(buffer), indices), error)]
         return seq(Store(element, element + addend) for element, addend in sums)
 
-    def _extreme(self, plain: Nest) -> Stmt | None:
-        """A maximum or minimum of inexact values becomes two reductions, which stay parallel."""
+    def _apart(self, plain: Nest) -> Stmt | None:
+        """A product, or an extreme of inexact values, becomes two reductions of kinds that schedule well."""
         block, analysis = plain.block, self._analysis
-        for op in ("max", "min"):
-            found = updates_of(block, op)
-            if len(found) != 1 or not isinstance(block.init, Store) or found[0][0].dtype not in FLOATS:
-                continue
-            target, term = found[0][0], analysis.of(found[0][1])
-            if term.error is None:
-                return None
-            indices = self._subscripts(target)
-            value, error = Load(self._value_of(target.buffer), indices), Load(self._error_of(target.buffer), indices)
-            start, update = analysis.of(block.init.value).value, call(op, value, term.value)
-            first = Block(block.name, block.axes, Store(value, update), Store(value, start))
+        found = [(op, *update) for op in ("add", "max", "min") for update in updates_of(block, op)]
+        if len(found) != 1 or not isinstance(block.init, Store) or found[0][1].dtype not in FLOATS:
+            return None
+        (op, target, written), start = found[0], analysis.of(block.init.value)
+        term, indices = analysis.term(written) if op == "add" else analysis.of(written), self._subscripts(target)
+        value = Load(self._value_of(target.buffer), indices)
+        if op == "add" and start.error is None and (factors := self._factors(written)):
+            exact, other = factors
+            allowance = self._allowance(target.buffer, reduced_count(block), term.is_whole)
+            excess = magnitude(exact.value) * (magnitude(other.value) * allowance + analysis.error_of(other))
+        elif op != "add" and term.error is not None:
             excess = analysis.beyond(op, term) - value if op == "max" else value - analysis.beyond(op, term)
-            farthest = Store(error, call("max", error, excess))
-            second = Block(self._name(), block.axes, farthest, Store(error, analysis.number(0)))
-            copies = fresh_copies([*plain.loops, *(axis.var for axis in block.axes)])
-            return seq([nest(plain.loops, first), Rewriter(copies).stmt(nest(plain.loops, second))])
-        return None
+        else:
+            return None
+        error = Load(self._error_of(target.buffer), indices)
+        gathered = Store(error, call("add" if op == "add" else "max", error, excess))
+        first = Block(block.name, block.axes, Store(value, call(op, value, term.value)), Store(value, start.value))
+        second = Block(self._name(), block.axes, gathered, Store(error, analysis.number(0)))
+        copies = fresh_copies([*plain.loops, *(axis.var for axis in block.axes)])
+        return seq([nest(plain.loops, first), Rewriter(copies).stmt(nest(plain.loops, second))])
+
+    def _factors(self, term: Expr) -> list[Bounded]:
+        """The sides of a matrix product, an exact one first. Empty for any other term."""
+        if not isinstance(term, Call) or term.op != "mul" or term.dtype in HALVES:
+            return []
+        left, right = (arg.variables for arg in term.args)
+        sides = sorted(map(self._analysis.of, term.args), key=lambda side: side.error is not None)
+        return sides if left - right and right - left and sides[0].error is None else []
 
     def _inline(self, plain: Nest, later: Sequence[Stmt], writers: Counter[Buffer]) -> bool:
         """Elementwise results are not stored, at 16 bytes an element, unless they would be computed many times."""
@@ -270,7 +283,7 @@ class _Rewrite:
         for position, stmt in enumerate(top):
             plain = plain_nest(stmt)
             if not (plain and self._inline(plain, top[position + 1 :], writers)):
-                body.append((plain and self._extreme(plain)) or self._stmt(stmt))
+                body.append((plain and self._apart(plain)) or self._stmt(stmt))
         params, arguments = [*inputs, self._regime], [*((INPUT, param.name) for param in inputs), (REGIME, "")]
         for param in outputs:
             low, high = (Buffer(self._name(), param.shape, param.dtype) for _ in range(2))

@@ -9,13 +9,12 @@ from typing import NamedTuple
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Block, Buffer, Call, Function, Load
 from loomtune.compiler.ir.dtypes import FLOATS, size_of
-from loomtune.compiler.ir.stmt import REDUCE
 from loomtune.compiler.ir.traverse import buffers_written, expressions, nodes, walk
 from loomtune.compiler.target import Target
 from loomtune.tuner import build
 from loomtune.tuner.checking.helpers import COMPARE, COPY, DRAW, SAME, Pattern, helper_program
 from loomtune.tuner.checking.reference import reference_of
-from loomtune.tuner.operands import index_limits, overwritten
+from loomtune.tuner.operands import index_limits, overwritten, reduced_count
 
 HelperName = tuple[str, str]
 _NEED_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "acosh"}
@@ -103,8 +102,7 @@ def set_up(
     written = {buffer.name for buffer in buffers_written(function.body) if buffer in function.params} | checked
     poisoned = {buffer.name for buffer in overwritten(reference) if buffer in reference.params} - set(initial)
     limits = {buffer.name: limit for each in (function, reference) for buffer, limit in index_limits(each).items()}
-    blocks = [stmt for stmt in walk(reference.body) if isinstance(stmt, Block)]
-    longest = max((math.prod(a.var.high + 1 for a in block.axes if a.kind == REDUCE) for block in blocks), default=1)
+    longest = max((reduced_count(stmt) for stmt in walk(reference.body) if isinstance(stmt, Block)), default=1)
     largest = max((param.size.high for param in function.params if param.name not in poisoned), default=0)
     has_bit_fields = not operations.isdisjoint(("bitwise_and", "shift_right"))
 

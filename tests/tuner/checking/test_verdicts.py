@@ -26,8 +26,7 @@ def judge(request):
             target, function = engine.info.target, function_of(meaning)
             engine.prepare(set_up(function, function, {}, {}, target))
             builts = [build.build(function_of(text), target) for text in kernels]
-            # A best time that nothing approaches keeps the timing short.
-            return [engine.on_station(station.measure, built, 1e-3) for built in builts]
+            return [engine.on_station(station.measure, built, None) for built in builts]
 
         yield verdicts
 

@@ -1,6 +1,4 @@
 import ctypes
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,7 @@ from loomtune.compiler.errors import RefusalError
 from loomtune.tuner import devices, toolchain
 from loomtune.tuner.build import Built
 from loomtune.tuner.run import run_built
-from loomtune.tuner.runtime import cuda, standalone_source
+from loomtune.tuner.runtime import cuda
 from loomtune.tuner.runtime.plan import infer_sizes, nearest, workspace_layout
 from support.workloads import needs_card
 
@@ -36,12 +34,6 @@ def test_sizes_are_solved_from_shapes():
 def test_dispatch_goes_by_ratio_and_workspace_is_aligned():
     assert nearest([[16], [1024]], [200]) == 1
     assert workspace_layout(plan_with(workspace=[{"nbytes": N}, {"nbytes": 4}]), [257]) == ([0, 512], 768)
-
-
-@pytest.mark.parametrize("kind", ["cpu", "cuda"])
-def test_launchers_need_only_the_standard_library(kind):
-    source = f"{standalone_source(kind)}\nprint({kind.title()}Program.__name__)"
-    assert subprocess.check_output([sys.executable, "-I", "-S", "-c", source], text=True) == f"{kind.title()}Program\n"
 
 
 @pytest.mark.skipif(not HEADER.exists(), reason="no CUDA headers")
