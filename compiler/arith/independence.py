@@ -41,6 +41,15 @@ def independent(accesses: Sequence[Access], across: Collection[Expr], fixed: Col
     return _Knowledge(first.args, fixed, common).has_all(wanted)
 
 
+def repeats_walk(definition: Access, other: Access, outer: Collection[Var]) -> bool:
+    """Whether `other` touches only elements that `definition` does, because it walks them in the same way."""
+    walks = same_walk([other, definition], outer)
+    if walks is None:
+        return False
+    needed = substitute(definition[1], dict(zip(walks[1], walks[0], strict=True)))
+    return needed.variables <= {*walks[0], *outer, *other[1].variables} and prove(needed, [other[1]])
+
+
 class _Knowledge:
     """The atoms that must be equal in two iterations whose subscripts are equal."""
 

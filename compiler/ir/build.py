@@ -69,8 +69,9 @@ def _bounds(op: str, left: Expr, right: Expr) -> tuple[int, int] | None:
         return _ON_INTEGERS[op](left.low, right.low), _ON_INTEGERS[op](left.high, right.high)
     if op == "bitwise_and" and max(left.low, right.low) >= 0:
         return 0, min(side.high for side in (left, right) if side.low >= 0)
-    if op == "bitwise_xor" and min(left.low, right.low) >= 0:
-        return 0, (1 << max(left.high, right.high).bit_length()) - 1
+    if op in ("bitwise_and", "bitwise_or", "bitwise_xor"):
+        size = 1 << max(left.high, right.high, ~left.low, ~right.low).bit_length()
+        return (0 if min(left.low, right.low) >= 0 else -size), size - 1
     if op == "floormod" and right.low > 0:
         return 0, right.high - 1
     return None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from loomtune.compiler.ir.build import COMPARISONS
 from loomtune.compiler.ir.dtypes import BITS, BOOL, FLOATS, lowest
 from loomtune.compiler.ir.expr import Call, Const, Expr
-from loomtune.compiler.ir.reducers import LOGSUMEXP, MAX, MIN, WELFORD, Reducer, arg_extreme
+from loomtune.compiler.ir.reducers import LOGSUMEXP, MAX, MIN, MOMENTS, WELFORD, Reducer, arg_extreme
 from loomtune.compiler.ir.traverse import nodes
 
 Exprs = tuple[Expr, ...]
@@ -66,7 +66,7 @@ def classify(state: Exprs, updates: Exprs, operands: Exprs) -> Form | None:
     special = [each for each in constants if each.value not in (-math.inf, lowest(each.dtype), -1, 0, 1)]
     choices = (*operands, *special[:1], Const(1, "float64"), Const(0, "float64"))
     for order in itertools.permutations(range(len(state))):
-        for reducer in (LOGSUMEXP, WELFORD) if len(state) == 3 else (LOGSUMEXP,):
+        for reducer in (LOGSUMEXP, WELFORD, MOMENTS) if len(state) == 3 else (LOGSUMEXP,):
             slots, results = [state[n] for n in order], [updates[n] for n in order]
             if any(slot.dtype not in FLOATS for slot in slots[reducer is WELFORD :]):
                 continue

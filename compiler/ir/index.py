@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from math import gcd
+from math import gcd, lcm
 
 from loomtune.compiler.ir.dtypes import INDEX
 from loomtune.compiler.ir.expr import ZERO, Affine, Call, Const, Expr, Var
@@ -177,4 +177,10 @@ def ceildiv(index: Expr, by: Expr | int) -> Expr:
 def alignment(index: Expr) -> int:
     """The largest number known to divide the index; 0 if the index is zero."""
     terms, offset = terms_of(index)
-    return gcd(offset, *terms.values())
+    plain = gcd(offset, *terms.values())
+    # x - x % c is a multiple of c, which shows once the remainder is written as x - c * (x // c).
+    for atom, factor in terms.items():
+        if factor < 0 and (division := division_of(atom, "floormod")):
+            rest = linear([(index, 1), (atom, -factor), (division[0], factor)])
+            plain = lcm(plain, gcd(alignment(rest), factor * division[1]))
+    return plain

@@ -118,6 +118,19 @@ def _merge_moments(left: Sequence[Expr], right: Sequence[Expr]) -> State:
 WELFORD = Reducer("welford", lambda dtypes: tuple(Const(0, dtype) for dtype in dtypes), _merge_moments)
 
 
+def _merge_sums_of_squares(left: Sequence[Expr], right: Sequence[Expr]) -> State:
+    (count_a, total_a, squares_a), (count_b, total_b, squares_b) = left, right
+    ours, theirs = cast(count_a, total_a.dtype), cast(count_b, total_a.dtype)
+    gap = total_b * ours - total_a * theirs
+    spread = gap * (gap / call("max", ours * theirs * (ours + theirs), Const(1, total_a.dtype)))
+    squares = squares_a if _is(squares_b, 0) else squares_a + squares_b
+    return count_a + count_b, total_a + total_b, squares + cast(spread, squares_a.dtype)
+
+
+# Welford's with the sum in place of the mean, so that the sum stays a plain one, infinities included.
+MOMENTS = Reducer("moments", WELFORD.identity, _merge_sums_of_squares)
+
+
 def _merge_exponentials(left: Sequence[Expr], right: Sequence[Expr]) -> State:
     peak = call("max", left[0], right[0])
     # A finite shift keeps two empty sides from giving exp(-inf + inf).

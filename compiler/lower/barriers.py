@@ -13,6 +13,7 @@ from loomtune.compiler.ir.stmt import perform, seq
 from loomtune.compiler.ir.traverse import walk
 from loomtune.compiler.lower.launch import Launch
 from loomtune.compiler.lower.sites import touches
+from loomtune.compiler.lower.tiles import INSTRUCTION
 
 BARRIER = perform("barrier")
 
@@ -45,6 +46,8 @@ class _Inserter:
     def __init__(self, body: Stmt, launch: Launch, exempt: Collection[Buffer]) -> None:
         self._launch = launch
         touched = {stmt: list(touches(stmt)) for stmt in walk(body) if isinstance(stmt, Block)}
+        for block, each in touched.items():
+            each += [(buffer[Var("any", buffer.size)], False) for buffer in block.annotations.get(INSTRUCTION, ())]
         written = {load.buffer for each in touched.values() for load, is_write in each if is_write}
         self._watched = {buffer for buffer in written if buffer.scope != "local" and buffer not in exempt}
         self._leaves = {

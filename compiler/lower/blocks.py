@@ -27,6 +27,7 @@ from loomtune.compiler.ir.dtypes import INDEX
 from loomtune.compiler.ir.stmt import BOUND, REDUCE, SERIAL, UNROLLED, VIRTUAL_AXES, seq, when
 from loomtune.compiler.ir.traverse import Rewriter, buffers_written, children, walk
 from loomtune.compiler.lower.context import Context
+from loomtune.compiler.lower.fragments import PRODUCTS, TensorProduct
 from loomtune.compiler.lower.reductions import Splice, lower_reduction
 from loomtune.compiler.lower.sites import leaf
 
@@ -59,6 +60,13 @@ class _Dissolver:
         return leaf("statement", self._straighten(stmt, Rewriter(values), path), guard)
 
     def _loop(self, loop: For, values: Mapping[Var, Expr], guard: Expr, path: tuple[For, ...], unroll: int) -> Stmt:
+        context = self._context
+        if context.target.kind == "cuda" and (instruction := loop.annotations.get("tensorize")):
+            context.copies_asynchronously |= instruction == "cp.async"
+            if isinstance(instruction, str) and instruction in PRODUCTS:
+                product = TensorProduct(loop, values, context.target.capability)
+                loop = product.dealt()
+                context.products[loop.var] = product
         unroll = _integer(loop.annotations.get("pragma_auto_unroll_max_step"), unroll)
         var, extent = loop.var, Rewriter(values).expr(loop.extent)
         if extent is ONE:

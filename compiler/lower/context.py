@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from loomtune.compiler.ir import Buffer, Call, Function, Var
+from loomtune.compiler.ir import Buffer, Call, Function, Stmt, Var
 from loomtune.compiler.ir.traverse import expressions, nodes
 from loomtune.compiler.target import Target
 
 if TYPE_CHECKING:
+    from loomtune.compiler.lower.fragments import TensorProduct
     from loomtune.compiler.lower.sites import Site
 
 
@@ -28,6 +29,11 @@ class Context:
         self.declared_under: dict[Buffer, set[Var]] = {}
         # Padding asked for by `storage_align`: axis -> (factor, offset).
         self.padding: dict[Buffer, dict[int, tuple[int, int]]] = {}
+        # Tensorized products, by the variable of the loop that they became.
+        self.products: dict[Var, TensorProduct] = {}
+        # Initialisers that the analyses must see, but that a product's first step makes needless.
+        self.superseded: set[Stmt] = set()
+        self.copies_asynchronously = False
         self._launch_counts: Counter[Buffer] = Counter()
         self._in_workspace: dict[Buffer, Buffer] = {}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import NOTHING, Allocate, Block, For, Stmt, Store, Var
+from loomtune.compiler.ir import NOTHING, Allocate, Block, Evaluate, For, Stmt, Store, Var
 from loomtune.compiler.ir.build import lt
 from loomtune.compiler.ir.kernel import Kernel
 from loomtune.compiler.ir.stmt import BOUND, PARALLEL, SERIAL, VECTORIZED, perform, seq, when
@@ -13,13 +13,16 @@ from loomtune.compiler.ir.traverse import Rewriter, map_children, walk
 from loomtune.compiler.lower.allreduce import AllReducer
 from loomtune.compiler.lower.barriers import BARRIER, insert_barriers
 from loomtune.compiler.lower.context import Context
+from loomtune.compiler.lower.instructions import Instructions
 from loomtune.compiler.lower.last_block import check_blocks, find_tail
 from loomtune.compiler.lower.launch import Launch
 from loomtune.compiler.lower.layout import row_major
+from loomtune.compiler.lower.pipeline import Specialiser, ops_in
 from loomtune.compiler.lower.sites import Sites
 from loomtune.compiler.lower.storage import GpuPlacement, Home, Homes, conflict, place_on_cpu
 from loomtune.compiler.lower.threads import ThreadProgram, allocations
 from loomtune.compiler.lower.tidy import finish_leaves, unroll_registers
+from loomtune.compiler.lower.tiles import swizzle_accesses
 from loomtune.compiler.lower.vectorize import vectorize
 
 _SHARED_ALIGNMENT = 16
@@ -29,37 +32,59 @@ def gpu_kernel(body: Stmt, sites: Sites, context: Context, name: str) -> Kernel:
     target = context.target
     launch = Launch(body, target)
     hints = {key: value for stmt in walk(body) if isinstance(stmt, For) for key, value in stmt.annotations.items()}
-    placement = GpuPlacement(launch, context, {})
+    placement = GpuPlacement(launch, context)
     homes = placement.place(sites)
     tail = find_tail(body, launch, context)
     check_blocks(sites, homes, placement, launch, tail)
     homes.add_flat(context.private)
+    instructions = Instructions(body, launch, sites, context)
+    instructions.lay_out(homes)
     allreducer = AllReducer(launch, target.warp, lambda buffer: homes[buffer].storage)
+    emitters = {
+        **instructions.emitters(),
+        **{loop.var: lambda _: NOTHING for loop in context.superseded if isinstance(loop, For)},
+    }
     # From here on the body is one thread's, over flat buffers.
-    body = ThreadProgram(launch, sites, homes, allreducer, tail, {}).build(body)
-    body = insert_barriers(body, launch)
-    body = vectorize(body, target.vector_bytes if target.kind == "cuda" else 1)
-    body = seq([*allreducer.allocations, _start(launch, allreducer.setup, allreducer.waits_for_setup), body])
-    body, shared_bytes = _arrange_shared(unroll_registers(finish_leaves(body)), context)
+    body = ThreadProgram(launch, sites, homes, allreducer, tail, emitters).build(body)
+    body = swizzle_accesses(insert_barriers(body, launch, instructions.rings), instructions.tiles)
+    body = vectorize(body, target.vector_bytes, target.capability >= 80)
+    body = instructions.add_fences(body)
     resident = hints.get("resident_blocks")
+    resident = resident if isinstance(resident, int) and 0 < resident <= 32 else 0
+    thread, setup, is_wait_deferred = launch.thread, allreducer.setup, allreducer.waits_for_setup
+    if instructions.rings:
+        if "cluster_barrier" in ops_in(body):
+            raise RefusalError("a pipelined kernel can reduce across its cluster only outside every loop")
+        roles = Specialiser(launch, instructions.cursors, list(dict.fromkeys(instructions.rings.values())), target)
+        body = roles.split(_without("cluster_wait", body), resident := resident or 1)
+        thread, setup, is_wait_deferred = roles.thread, [*setup, *roles.setup], False
+    body = seq([*allreducer.allocations, _start(thread, launch.cluster, setup, is_wait_deferred), body])
+    body, shared_bytes = _arrange_shared(unroll_registers(finish_leaves(body)), context)
     return Kernel(
         name,
         launch.block,
-        launch.thread,
+        thread,
         body,
         launch.cluster,
         shared_bytes,
-        resident_blocks=resident if isinstance(resident, int) and 0 < resident <= 32 else 0,
+        tuple(instructions.tensor_maps),
+        resident,
         overlaps_previous=bool(hints.get("overlap_launch")) and target.capability >= 90,
     )
 
 
-def _start(launch: Launch, setup: Sequence[Stmt], is_wait_deferred: bool) -> Stmt:
+def _without(op: str, stmt: Stmt) -> Stmt:
+    if isinstance(stmt, Evaluate) and op in ops_in(stmt):
+        return NOTHING
+    return map_children(stmt, lambda child: _without(op, child))
+
+
+def _start(thread: Var, cluster: int, setup: Sequence[Stmt], is_wait_deferred: bool) -> Stmt:
     """No thread may use an mbarrier, in its own block or another, before it is initialised."""
     if not setup:
         return NOTHING
-    initialise = when(lt(launch.thread, 1), seq([*setup, perform("fence_mbarriers")]))
-    if launch.cluster == 1:
+    initialise = when(lt(thread, 1), seq([*setup, perform("fence_mbarriers")]))
+    if cluster == 1:
         return seq([initialise, BARRIER])
     return seq([initialise, perform("cluster_arrive"), NOTHING if is_wait_deferred else perform("cluster_wait")])
 
@@ -93,20 +118,20 @@ def cpu_kernel(body: Stmt, sites: Sites, context: Context, name: str) -> Kernel:
         shared = (uses for buffer, uses in sites.items() if homes[buffer].loop not in inside)
         return not any(conflict(uses, loop, False) for uses in shared) and _has_own_accumulators(loop, context)
 
-    def visit(stmt: Stmt, is_in_parallel: bool) -> Stmt:
+    def visit(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Block):
             return relocate.stmt(stmt)
         if isinstance(stmt, Allocate):
             return Allocate(homes[stmt.buffer].storage)
         if not isinstance(stmt, For):
-            return map_children(stmt, lambda child: visit(child, is_in_parallel))
+            return map_children(stmt, visit)
         kind = stmt.kind
-        if (kind == PARALLEL and is_in_parallel) or (kind in (PARALLEL, VECTORIZED) and not is_concurrent(stmt)):
+        if kind in (PARALLEL, VECTORIZED) and not is_concurrent(stmt):
             kind = SERIAL
-        inner = seq([*declared.get(stmt.var, ()), visit(stmt.body, is_in_parallel or kind == PARALLEL)])
+        inner = seq([*declared.get(stmt.var, ()), visit(stmt.body)])
         return For(stmt.var, inner, kind, None, stmt.annotations)
 
-    body = seq([*declared.get(None, ()), visit(body, False)])
+    body = seq([*declared.get(None, ()), visit(body)])
     return Kernel(name, Var("block", 1), Var("thread", 1), finish_leaves(body))
 
 

@@ -15,22 +15,15 @@ from loomtune.compiler.ir.index import linear, split_multiples
 class Layout(NamedTuple):
     size: int
     offset: Callable[[Load], Expr]
+    row_length: int = 1
 
 
 def row_major(load: Load) -> Expr:
     return flatten(load.args, load.buffer.shape)
 
 
-def compact(
-    accesses: Sequence[Access],
-    outer: Collection[Var],
-    padding: Mapping[int, tuple[int, int]],
-    column: tuple[int, int] | None = None,
-) -> Layout:
-    """Keeps only what varies while the `outer` variables stay the same.
-
-    `column` is (axis, width): that axis is cut into columns of that width, stored one whole column after another.
-    """
+def compact(accesses: Sequence[Access], outer: Collection[Var], padding: Mapping[int, tuple[int, int]]) -> Layout:
+    """Keeps only what varies while the `outer` variables stay the same."""
     shape = accesses[0][0].buffer.shape
     outer = [var for var in outer if all(var in load.variables for load, _ in accesses)]
     forms = dimensions(accesses, outer)
@@ -43,27 +36,17 @@ def compact(
     is_flat = len(forms) != len(shape)
     kept = [form or Dimension(ZERO, [Digit(1, Const(extent.high))]) for form, extent in zip(forms, shape, strict=False)]
     extents = [prod(digit.extent.high for digit in form.digits) for form in kept]
-    columns = 1
-    if column:
-        columns, extents[column[0]] = -(-extents[column[0]] // column[1]), column[1]
-    order = (
-        sorted(range(len(kept)), key=lambda axis: bool(column) and axis == column[0]) if column else range(len(kept))
-    )
     strides, size = [0] * len(kept), 1
-    for axis in reversed(order):
-        if axis in padding and not is_flat and not column:
+    for axis in reversed(range(len(kept))):
+        if axis in padding and not is_flat:
             factor, wanted = padding[axis]
             size += (wanted - size) % factor
         strides[axis], size = size, size * extents[axis]
 
     def offset(load: Load) -> Expr:
-        positions = list(map(_position, [row_major(load)] if is_flat else load.args, kept))
-        if not column:
-            return linear(zip(positions, strides, strict=True))
-        which, positions[column[0]] = positions[column[0]] // column[1], positions[column[0]] % column[1]
-        return linear(zip([which, *positions], [size, *strides], strict=True))
+        return linear(zip(map(_position, [row_major(load)] if is_flat else load.args, kept), strides, strict=True))
 
-    return Layout(size * columns, offset)
+    return Layout(size, offset, extents[-1] if extents else 1)
 
 
 def _position(subscript: Expr, form: Dimension) -> Expr:

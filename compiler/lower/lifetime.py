@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from loomtune.compiler.arith.digits import Access, same_walk
-from loomtune.compiler.arith.independence import independent
+from loomtune.compiler.arith.independence import independent, repeats_walk
 from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.arith.region import fills
 from loomtune.compiler.ir import For, Var
 from loomtune.compiler.ir.build import conjuncts, le, lt
-from loomtune.compiler.ir.traverse import substitute
 from loomtune.compiler.lower.context import Context
 from loomtune.compiler.lower.sites import Site, accesses_of, is_unconditional
 
@@ -28,15 +26,6 @@ def enclosing_loops(sites: Sequence[Site], context: Context) -> tuple[For, ...]:
         if independent(accesses_of(sites), [var for var in outer if var not in declared], declared):
             return common[:depth]
     return ()
-
-
-def repeats_walk(definition: Access, other: Access, outer: Collection[Var]) -> bool:
-    """Whether `other` touches only elements that `definition` does, because it walks them in the same way."""
-    walks = same_walk([other, definition], outer)
-    if walks is None:
-        return False
-    needed = substitute(definition[1], dict(zip(walks[1], walks[0], strict=True)))
-    return needed.variables <= {*walks[0], *outer, *other[1].variables} and prove(needed, [other[1]])
 
 
 def sole_definition(sites: Sequence[Site], depth: int) -> Site | None:

@@ -17,7 +17,22 @@ from typing import NamedTuple
 
 from loomtune.compiler.arith.independence import independent
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import NOTHING, TRUE, ZERO, Allocate, Block, Buffer, Expr, For, Let, Load, Stmt, Store, Var
+from loomtune.compiler.ir import (
+    NOTHING,
+    TRUE,
+    ZERO,
+    Allocate,
+    Block,
+    Buffer,
+    Const,
+    Expr,
+    For,
+    Let,
+    Load,
+    Stmt,
+    Store,
+    Var,
+)
 from loomtune.compiler.ir.build import all_of, cast, conjuncts
 from loomtune.compiler.ir.dtypes import HALVES, widened
 from loomtune.compiler.ir.reducers import Reducer, recognise
@@ -81,11 +96,14 @@ def lower_reduction(
     reduced = [values[axis.var] for axis in block.axes if axis.kind == REDUCE]
     kept = {var for axis in block.axes if axis.kind != REDUCE for var in values[axis.var].variables}
     folded = {var for value in reduced for var in value.variables}
-    first = next((n for n, loop in enumerate(path) if loop.var in folded - kept), None)
-    if first is None or guard.has_load or (reduction := recognise(block)) is None:
+    if guard.has_load or (reduction := recognise(block)) is None:
         return None
     rewriter = Rewriter(values)
     targets = loads(*(rewriter.expr(target) for target in reduction.targets))
+    starts = [n for n, loop in enumerate(path) if loop.var in folded - kept][: 1 if block.init else None]
+    # A block with no initialiser adds to its targets, so it can also be taken from a loop further in.
+    if (first := next((n for n in starts if not _is_observed(block, path[n], targets)), None)) is None:
+        return None
     loops = [loop for loop in path[first:] if loop.var.high > 0]
     spatial = [loop for loop in loops if loop.var in kept]
     at_start = {loop.var: ZERO for loop in loops if loop.var not in kept}
@@ -98,18 +116,21 @@ def lower_reduction(
             [(targets[0], guard)], [*mixed, *(loop.var for loop in spatial)], _others(path[:first], mixed)
         )
         or (block.init and any(substitute(value, at_start).high > 0 for value in reduced))
-        or _is_observed(block, path[first], targets)
     ):
         return None
+    product = next((context.products[loop.var] for loop in path if loop.var in context.products), None)
     plan = _Plan(block.name, reduction.reducer, targets, loops, spatial, guard, context)
     init = reduction.init and [rewriter.expr(value) for value in reduction.init]
     elements = [rewriter.expr(value) for value in reduction.values]
     if reduction.reducer.name.startswith("arg") and not plan.shared and not plan.lanes:
         # In one thread the update can stay as written, which keeps even its order-dependent treatment of NaN.
         plan.as_written = rewriter.stmt(block.body)
-    return plan.lower(
-        path[first].var, init, elements, "tensorize" in {key for loop in path for key in loop.annotations}
-    )
+    if product and product.name == "wgmma" and path[first].var in context.products:
+        product.starts_afresh = init == [Const(0, targets[0].dtype)]
+    lowered = plan.lower(path[first].var, init, elements, product is not None)
+    if product and product.starts_afresh:
+        context.superseded.update(stmt for _, splice in lowered[1] for stmt in walk(splice.before))
+    return lowered
 
 
 def _others(loops: Sequence[For], variables: set[Var]) -> list[Var]:
@@ -165,7 +186,7 @@ class _Plan:
         fits = slots <= _MOST_ACCUMULATORS * (16 if is_narrow else 1) and all(
             loop.kind != PARALLEL for loop in self.slots
         )
-        if self.shared and not fits:
+        if self.shared and not fits and not is_tensorized:
             raise RefusalError(f"block {self.name} needs {slots} accumulators in each thread to reduce across threads")
         if fits and not is_tensorized and (self.shared or self.lanes or is_worthwhile or is_narrow):
             return self._in_registers(outermost, init, elements)

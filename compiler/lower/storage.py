@@ -5,20 +5,20 @@ A temporary takes the narrowest scope that is provably right, starting from the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from loomtune.compiler.arith.digits import Access
-from loomtune.compiler.arith.independence import independent
+from loomtune.compiler.arith.independence import independent, repeats_walk
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Buffer, Call, Const, Expr, For, Load, Store, Var
-from loomtune.compiler.ir.dtypes import HALVES, size_of
+from loomtune.compiler.ir.dtypes import HALVES, size_of, widened
 from loomtune.compiler.ir.stmt import BOUND
 from loomtune.compiler.ir.traverse import walk
 from loomtune.compiler.lower.context import Context
 from loomtune.compiler.lower.launch import Launch, is_block_loop, is_thread_loop
 from loomtune.compiler.lower.layout import Layout, compact, row_major
-from loomtune.compiler.lower.lifetime import enclosing_loops, repeats_walk, sole_definition
+from loomtune.compiler.lower.lifetime import enclosing_loops, sole_definition
 from loomtune.compiler.lower.sites import Site, Sites, accesses_of
 
 # The most that one buffer may take, in bytes, when it asks for the scope and when it is moved there unasked.
@@ -30,8 +30,13 @@ _STACK_BYTES = 2**20
 class Home(NamedTuple):
     storage: Buffer
     offset: Callable[[Load], Expr]
-    # The loop in whose body the storage is allocated; None for the whole kernel.
-    loop: Var | None = None
+    # The loops around the storage's allocation.
+    loops: Sequence[For] = ()
+    row_length: int = 1
+
+    @property
+    def loop(self) -> Var | None:
+        return self.loops[-1].var if self.loops else None
 
 
 class Homes(dict[Buffer, Home]):
@@ -49,7 +54,7 @@ class Homes(dict[Buffer, Home]):
 
 def _home(buffer: Buffer, scope: str, layout: Layout, loops: Sequence[For], dtype: str | None = None) -> Home:
     storage = Buffer(buffer.name, (layout.size,), dtype or buffer.dtype, scope)
-    return Home(storage, layout.offset, loops[-1].var if loops else None)
+    return Home(storage, layout.offset, loops, layout.row_length)
 
 
 def _register_type(sites: Sequence[Site], context: Context) -> str:
@@ -104,7 +109,8 @@ def place_on_cpu(sites: Sites, context: Context) -> Homes:
         if context.is_confined(buffer):
             loops = enclosing_loops(uses, context)
             layout = compact(accesses_of(uses), [loop.var for loop in loops], context.padding.get(buffer, {}))
-            dtype = _register_type(uses, context)
+            # A CPU has no arithmetic on halves, so a copy that is read many times is converted once.
+            dtype = buffer.dtype if context.reads_bits else widened(buffer.dtype)
             if layout.size * size_of(dtype) <= (_STACK_BYTES if loops else _STACK_BYTES // 64):
                 homes[buffer] = _home(buffer, "local", layout, loops, dtype)
             else:
@@ -113,8 +119,8 @@ def place_on_cpu(sites: Sites, context: Context) -> Homes:
 
 
 class GpuPlacement:
-    def __init__(self, launch: Launch, context: Context, columns: Mapping[Buffer, tuple[int, int]]) -> None:
-        self._launch, self._context, self._columns = launch, context, columns
+    def __init__(self, launch: Launch, context: Context) -> None:
+        self._launch, self._context = launch, context
 
     def place(self, sites: Sites) -> Homes:
         homes = Homes()
@@ -154,7 +160,7 @@ class GpuPlacement:
                 )
                 limit = _LOCAL_BYTES[buffer.scope == scope]
             elif _conflicting(sites, is_thread_loop, True) is None:
-                layout = compact(accesses, outer, self._context.padding.get(buffer, {}), self._columns.get(buffer))
+                layout = compact(accesses, outer, self._context.padding.get(buffer, {}))
                 dtype = buffer.dtype
                 limit = self._context.target.shared_bytes_per_block if buffer.scope == scope else _UNASKED_SHARED_BYTES
             else:

@@ -62,7 +62,7 @@ class ThreadProgram:
         assert isinstance(stmt, Allocate)
         return Allocate(self.homes[stmt.buffer].storage)
 
-    def guard_of(self, block: Block, scope: str) -> Expr:
+    def elected(self, block: Block, scope: str) -> Expr:
         """Every thread updates its own registers, but of the threads that would write the same memory only one does."""
         launch, place = self.launch, self._sites.places[block]
         loops = [loop for loop in place.path if loop.kind == BOUND and loop.var in place.uses]
@@ -72,8 +72,11 @@ class ThreadProgram:
         if scope == "global":
             finished = self._tail.axes if self._tail and block in self._tail.leaves else ()
             conditions.append(launch.is_first_block([*finished, *(loop.thread for loop in loops)]))
-        conditions.append(self.relocate.expr(launch.hardware.expr(block.guard)))
         return all_of(each for condition in conditions for each in conjuncts(condition))
+
+    def guard_of(self, block: Block, scope: str) -> Expr:
+        own = self.relocate.expr(self.launch.hardware.expr(block.guard))
+        return all_of([*conjuncts(self.elected(block, scope)), *conjuncts(own)])
 
     def _leaf(self, block: Block) -> Stmt:
         body = self.relocate.stmt(self.launch.hardware.stmt(block.body))

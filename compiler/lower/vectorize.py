@@ -52,20 +52,20 @@ class Run(NamedTuple):
         return gcd(alignment(self.start), self.length, max(most_bytes // size_of(self.buffer.dtype), 1))
 
 
-def vectorize(stmt: Stmt, most_bytes: int) -> Stmt:
+def vectorize(stmt: Stmt, most_bytes: int, may_defer: bool) -> Stmt:
     if isinstance(stmt, Block):
         return stmt
     if not isinstance(stmt, For) or stmt.kind != VECTORIZED:
-        return map_children(stmt, lambda child: vectorize(child, most_bytes))
+        return map_children(stmt, lambda child: vectorize(child, most_bytes, may_defer))
     variables, body = [stmt.var], stmt.body
     while isinstance(body, For) and body.kind == UNROLLED:
         variables.append(body.var)
         body = body.body
     if not all(isinstance(var.extent, Const) and 0 < var.extent.low <= _MOST_LANES for var in variables):
-        return For(stmt.var, vectorize(stmt.body, most_bytes))
+        return For(stmt.var, vectorize(stmt.body, most_bytes, may_defer))
     if not isinstance(body, Block) or not all(isinstance(each, Store | Let) for each in statements(body.body)):
-        return For(stmt.var, vectorize(stmt.body, most_bytes), UNROLLED)
-    return _Vectorizer(variables, most_bytes).leaf(body)
+        return For(stmt.var, vectorize(stmt.body, most_bytes, may_defer), UNROLLED)
+    return _Vectorizer(variables, most_bytes, may_defer and stmt.annotations.get("tensorize") == "cp.async").leaf(body)
 
 
 def without_lanes(condition: Expr, lanes: list[Var]) -> Expr:
@@ -99,8 +99,8 @@ def run_of(load: Load, lanes: list[Var]) -> Run | None:
 
 
 class _Vectorizer:
-    def __init__(self, lanes: list[Var], most_bytes: int) -> None:
-        self._lanes, self._most_bytes = lanes, most_bytes
+    def __init__(self, lanes: list[Var], most_bytes: int, is_deferred: bool) -> None:
+        self._lanes, self._most_bytes, self._is_deferred = lanes, most_bytes, is_deferred
 
     def leaf(self, block: Block) -> Stmt:
         lanes = self._lanes
@@ -109,7 +109,8 @@ class _Vectorizer:
         varying = [each for each in conditions if not each.variables.isdisjoint(lanes)]
         result = nest(lanes, when(all_of(varying), block.body), UNROLLED)
         whole = [self._for_all_lanes(each) for each in varying]
-        if None not in whole and (wide := self._widen(statements(block.body))):
+        if None not in whole:
+            wide = self._widen(statements(block.body)) or nest(lanes, block.body, UNROLLED)
             result = when(all_of(each for each in whole if each), wide, result)
         return Block(block.name, (), result, guard=uniform)
 
@@ -131,8 +132,13 @@ class _Vectorizer:
             return None
         piece = Var("piece", to.length // width)
         at = piece * width if piece.high else ZERO
-        move = perform("copy", address(to.buffer[to.start + at]), address(source.buffer[source.start + at]), width)
-        return when(condition, For(piece, move, UNROLLED) if piece.high else move)
+        ends = address(to.buffer[to.start + at]), address(source.buffer[source.start + at])
+        if self._defers(to, source):
+            return nest([piece] * (piece.high > 0), perform("copy_async", *ends, width, condition), UNROLLED)
+        return when(condition, nest([piece] * (piece.high > 0), perform("copy", *ends, width), UNROLLED))
+
+    def _defers(self, to: Run, source: Run) -> bool:
+        return self._is_deferred and (to.buffer.scope, source.buffer.scope) == ("shared", "global")
 
     def _registers(self, like: Run, dtype: str) -> Run:
         return Run(Buffer("vector", [like.length], dtype, "local"), ZERO, like.length, like.position)
@@ -158,7 +164,9 @@ class _Vectorizer:
         if not _is_dense(to.position) or (to.buffer.scope == "local" == source.buffer.scope):
             return None
         if fill is not NOTHING and to.buffer.scope != "local":
-            return None
+            if not self._defers(to, source) or store.value.args[2] is not Const(0, value.dtype):
+                return None
+            fill = NOTHING
         move = self._copy(to, source, condition)
         return move and seq([fill, move])
 

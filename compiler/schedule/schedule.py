@@ -6,6 +6,7 @@ from loomtune.compiler.schedule import (
     blockize,
     caches,
     epilogue,
+    fusion,
     inline,
     kinds,
     layout,
@@ -17,6 +18,9 @@ from loomtune.compiler.schedule import (
     queries,
     reduction,
     sampling,
+    softmax,
+    streams,
+    tensor,
 )
 from loomtune.compiler.schedule.state import State
 
@@ -80,6 +84,15 @@ class Schedule(State):
     pad_einsum = padding.pad_einsum
     decompose_padding = padding.decompose_padding
     blockize = blockize.blockize
+
+    fuse_reductions = fusion.fuse_reductions
+    cache_under = streams.cache_under
+    align = streams.align
+    persist = streams.persist
+    flatten_product = tensor.flatten_product
+    stream_softmax = softmax.stream_softmax
+    tensorize = tensor.tensorize
+    pipeline = tensor.pipeline
 
     annotate = queries.annotate
     unannotate = queries.unannotate

@@ -7,22 +7,33 @@ from collections.abc import Mapping, Sequence
 from loomtune.compiler.ir import Function
 from loomtune.compiler.schedule import Schedule
 from loomtune.compiler.target import Target
+from loomtune.tuner.rules.attention import AttentionRule
 from loomtune.tuner.rules.chain import ChainRule
 from loomtune.tuner.rules.cpu_product import ProductRule
 from loomtune.tuner.rules.cpu_tiles import RowsRule, TilesRule
 from loomtune.tuner.rules.default import PlainRule, default_schedule
 from loomtune.tuner.rules.groups import adopt_prologues, group_stages
 from loomtune.tuner.rules.pointwise import FlatRule, StencilRule, TransposeRule
+from loomtune.tuner.rules.register_tiles import RegisterTileRule
 from loomtune.tuner.rules.rule import Rule
 from loomtune.tuner.rules.stages import Sizes, inline_stages
+from loomtune.tuner.rules.tensor_cores import WarpgroupRule, WarpRule
 from loomtune.tuner.space import Option, Space
 
 __all__ = ["default_schedule", "search_space"]
 
-_GPU_RULES: list[type[Rule]] = [FlatRule, TransposeRule, StencilRule, ChainRule]
+_GPU_RULES: list[type[Rule]] = [
+    FlatRule,
+    TransposeRule,
+    StencilRule,
+    ChainRule,
+    WarpgroupRule,
+    WarpRule,
+    RegisterTileRule,
+]
 _CPU_RULES: list[type[Rule]] = [RowsRule, TilesRule, ProductRule]
 
-# Of each rule's options, the space keeps this many, and none estimated this much slower than the rule's best.
+# Of each rule's options, the space keeps this many, and none estimated this much slower than the best of all.
 _MOST_OPTIONS = 400
 _WIDEST_RATIO = 3
 
@@ -34,7 +45,14 @@ def search_space(function: Function, target: Target, sizes: Mapping[str, int] | 
     stages = [] if function.is_handwritten else inline_stages(start, numbers, target.is_gpu)
     groups = adopt_prologues(group_stages(stages, numbers), stages, function.params)
     kinds = [*(_GPU_RULES if target.is_gpu else _CPU_RULES), PlainRule]
-    rules = [{kind.name: kind(start, group, target, numbers) for kind in kinds} for group in groups]
+    rules: list[dict[str, Rule]] = []
+    while groups:
+        if len(groups) >= 3 and (attention := AttentionRule(start, groups[:3], target, numbers)).applies:
+            rules.append({attention.name: attention})
+            del groups[:3]
+        else:
+            group = groups.pop(0)
+            rules.append({kind.name: kind(start, group, target, numbers) for kind in kinds})
 
     def schedule(choice: Sequence[Option]) -> Schedule:
         result = start.copy()
@@ -52,6 +70,7 @@ def _ranked(rules: Sequence[Rule]) -> list[Option]:
         if options and isinstance(rule, PlainRule):
             break
         distinct = {tuple(knobs.values()): Option(rule.name, knobs, estimate) for knobs, estimate in rule.options()}
-        own = sorted(distinct.values(), key=lambda option: option.estimate)[:_MOST_OPTIONS]
-        options += [option for option in own if option.estimate <= own[0].estimate * _WIDEST_RATIO]
+        options += sorted(distinct.values(), key=lambda option: option.estimate)[:_MOST_OPTIONS]
+    best = min(option.estimate for option in options)
+    options = [option for option in options if option.estimate <= best * _WIDEST_RATIO]
     return sorted(options, key=lambda option: option.estimate)

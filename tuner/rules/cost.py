@@ -34,6 +34,11 @@ class Footprint(NamedTuple):
         )
 
 
+def shared_bytes_each(target: Target, blocks: int) -> int:
+    """The shared memory that each block may use if this many are to share a multiprocessor."""
+    return (target.shared_bytes_per_block + _RESERVED_SHARED_BYTES) // blocks - _RESERVED_SHARED_BYTES
+
+
 def streaming_time(
     target: Target, footprint: Footprint, blocks: int, traffic: float, instructions: float, latency_us: float
 ) -> float:

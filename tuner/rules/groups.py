@@ -10,10 +10,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from loomtune.compiler.ir import Buffer, Call, Expr, Load, Var
+from loomtune.compiler.ir import Buffer, Load, Var
 from loomtune.compiler.ir.build import product
-from loomtune.compiler.ir.dtypes import is_integer
-from loomtune.compiler.ir.traverse import loads
+from loomtune.compiler.ir.products import Product, as_product
 from loomtune.tuner.rules.stages import Sizes, Stage, consumers_of
 
 # With less reuse of either operand than this, a sum of products is just a reduction.
@@ -26,17 +25,6 @@ class Member:
     # In the anchor's order.
     rows: list[Var]
     columns: list[Var]
-
-
-@dataclass
-class Product:
-    """The anchor as `result[batch, left, right] += a[batch, left, depth] * b[batch, right, depth]`."""
-
-    a: Expr
-    b: Expr
-    batch: list[Var]
-    left: list[Var]
-    right: list[Var]
 
 
 @dataclass
@@ -63,20 +51,8 @@ class Group:
 
 
 def product_of(stage: Stage, sizes: Sizes) -> Product | None:
-    if not stage.reduced or stage.reduction is None or stage.reduction.reducer.name != "sum":
-        return None
-    term = stage.reduction.values[0]
-    while isinstance(term, Call) and term.op == "cast" and not is_integer(term.dtype):
-        term = term.args[0]
-    if not isinstance(term, Call) or term.op != "mul" or not all(loads(side) for side in term.args):
-        return None
-    a, b = term.args
-    if stage.spatial and stage.spatial[-1] not in b.variables:
-        a, b = b, a
-    batch = [axis for axis in stage.spatial if axis in a.variables and axis in b.variables]
-    left = [axis for axis in stage.spatial if axis not in b.variables]
-    right = [axis for axis in stage.spatial if axis not in batch and axis not in left]
-    return Product(a, b, batch, left, right) if min(map(sizes.points, (left, right))) >= _LEAST_REUSE else None
+    found = as_product(stage.block) if stage.reduced else None
+    return found if found and min(map(sizes.points, (found.left, found.right))) >= _LEAST_REUSE else None
 
 
 def group_stages(stages: Sequence[Stage], sizes: Sizes) -> list[Group]:

@@ -163,6 +163,11 @@ def stages_of(function: Function) -> list[Stage]:
     return [stage for stage in found if stage.writes]
 
 
+def stage_named(schedule: Schedule, block: BlockHandle) -> Stage:
+    name = schedule.get(block).name
+    return next(stage for stage in stages_of(schedule.function) if stage.name == name)
+
+
 def consumers_of(stage: Stage, stages: Sequence[Stage]) -> list[Stage]:
     made = {load.buffer for load in stage.writes}
     return [other for other in stages if other is not stage and any(load.buffer in made for load in other.reads)]

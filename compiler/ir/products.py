@@ -1,0 +1,63 @@
+"""Reads a block as a matrix product, from which operand each of its axes appears in."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from loomtune.compiler.ir.dtypes import BITS, FLOATS, is_integer
+from loomtune.compiler.ir.expr import Call, Expr, Var
+from loomtune.compiler.ir.reducers import SUM, recognise
+from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, Block
+
+
+class Product(NamedTuple):
+    """`result[batch, left, right] += a[batch, left, depth] * b[batch, right, depth]`, without axes of extent 1."""
+
+    a: Expr
+    b: Expr
+    batch: list[Var]
+    left: list[Var]
+    right: list[Var]
+    depth: list[Var]
+
+    def swapped(self) -> Product:
+        return Product(self.b, self.a, self.batch, self.right, self.left, self.depth)
+
+
+def unwidened(value: Expr) -> Expr:
+    """Without the casts around it that change no value."""
+    while isinstance(value, Call) and value.op == "cast":
+        inner = value.args[0]
+        if value.dtype in FLOATS and inner.dtype in FLOATS:
+            is_exact = BITS[inner.dtype] < BITS[value.dtype]
+        else:
+            is_exact = (
+                is_integer(value.dtype) and inner.dtype in BITS and (inner.low, inner.high) == (value.low, value.high)
+            )
+            is_exact &= is_integer(inner.dtype)
+        if not is_exact:
+            break
+        value = inner
+    return value
+
+
+def as_product(block: Block) -> Product | None:
+    """`b` is the operand that has the result's last axis."""
+    reduction = recognise(block)
+    if reduction is None or reduction.reducer is not SUM:
+        return None
+    term = reduction.values[0]
+    term = unwidened(term) if term.dtype in FLOATS else term
+    if not isinstance(term, Call) or term.op != "mul" or not all(side.has_load for side in term.args):
+        return None
+    spatial, depth = (
+        [axis.var for axis in block.axes if axis.kind == kind and axis.var.high > 0] for kind in (SPATIAL, REDUCE)
+    )
+    a, b = map(unwidened, term.args)
+    if spatial and spatial[-1] not in b.variables:
+        a, b = b, a
+    batch = [axis for axis in spatial if axis in a.variables and axis in b.variables]
+    left = [axis for axis in spatial if axis not in b.variables]
+    return (
+        Product(a, b, batch, left, [axis for axis in spatial if axis not in (*batch, *left)], depth) if depth else None
+    )

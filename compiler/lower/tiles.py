@@ -1,0 +1,166 @@
+"""Shared tiles that the copy engine or the tensor cores touch: their swizzled layout, and the copy engine's boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from math import gcd
+from typing import NamedTuple
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import TRUE, ZERO, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
+from loomtune.compiler.ir.build import call, conjuncts
+from loomtune.compiler.ir.dtypes import INDEX, size_of
+from loomtune.compiler.ir.index import alignment, from_terms, split_multiples, terms_of
+from loomtune.compiler.ir.kernel import TensorMap
+from loomtune.compiler.ir.stmt import BOUND
+from loomtune.compiler.ir.traverse import Rewriter, map_children, substitute
+from loomtune.compiler.lower.layout import Layout, row_major
+
+# A leaf with this annotation is an instruction. The value lists the shared buffers that it reads on everyone's behalf.
+INSTRUCTION = "instruction"
+TILE_ALIGNMENT = 1024
+_MOST_BOX_ROWS = 256
+
+
+class Tile(NamedTuple):
+    """Stored as columns `width` elements wide, one whole column after another, each with its rows swizzled."""
+
+    rows: int
+    width: int
+    swizzle_bytes: int
+
+
+def refuse(loop: For, reason: str) -> RefusalError:
+    return RefusalError(
+        f"loop {loop.var.name} cannot become `{loop.annotations['tensorize']}`: {reason}", code="tensorize"
+    )
+
+
+def perfect_nest(loop: For) -> tuple[list[For], Block]:
+    loops = [loop]
+    while isinstance(inner := loops[-1].body, For):
+        loops.append(inner)
+    if not isinstance(inner, Block) or not all(isinstance(each.extent, Const) for each in loops):
+        raise refuse(loop, "it must hold one block, under loops of constant extent")
+    return [each for each in loops if each.var.high > 0], inner
+
+
+def tiled(layout: Layout, buffer: Buffer, row_length: int) -> tuple[Layout, Tile]:
+    swizzle = gcd(row_length * size_of(buffer.dtype), 128)
+    if swizzle < 32 or layout.size % (8 * row_length):
+        raise RefusalError(f"a tile of {buffer.name} needs rows in multiples of 8, each a multiple of 32 bytes")
+    tile = Tile(layout.size // row_length, swizzle // size_of(buffer.dtype), swizzle)
+
+    def offset(load: Load) -> Expr:
+        dense = layout.offset(load)
+        row, column = dense // row_length, dense % row_length
+        return (column // tile.width * tile.rows + row) * tile.width + column % tile.width
+
+    return Layout(layout.size, offset, row_length), tile
+
+
+def swizzled(element: Load, tile: Tile) -> Load:
+    """The 16-byte pieces of each 128 bytes are permuted by the line's number, so a column spreads over the banks."""
+    piece, offset = 16 // size_of(element.dtype), element.args[0]
+    line = offset // (8 * piece)
+    moved = call("bitwise_xor", offset // piece % 8, line % (tile.swizzle_bytes // 16))
+    return element.buffer[(line * 8 + moved) * piece + offset % piece]
+
+
+def swizzle_accesses(body: Stmt, tiles: Mapping[Buffer, Tile]) -> Stmt:
+    """For ordinary loads and stores: instructions swizzle by themselves."""
+    rewriter = Rewriter(on_load=lambda load: swizzled(load, tiles[load.buffer]) if load.buffer in tiles else load)
+
+    def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Block):
+            return stmt if INSTRUCTION in stmt.annotations else rewriter.stmt(stmt)
+        return map_children(stmt, visit)
+
+    return visit(body) if tiles else body
+
+
+class BoxCopy:
+    """A nest of two loops that copies a box between global memory and a shared tile, with zeros beyond the edges."""
+
+    def __init__(self, loop: For, params: Collection[Buffer]) -> None:
+        self.loop = loop
+        loops, self.block = perfect_nest(loop)
+        store = self.block.body
+        if len(loops) != 2 or any(each.kind == BOUND for each in loops) or not isinstance(store, Store):
+            raise refuse(loop, "it must be two unbound loops around one store")
+        self.row, self.column = (each.var for each in loops)
+        value = store.value
+        inside: Expr = TRUE
+        if isinstance(value, Call) and value.op == "if_then_else" and value.args[2] is Const(0, value.dtype):
+            inside, value = value.args[:2]
+        if not isinstance(value, Load) or value.dtype != store.target.dtype:
+            raise refuse(loop, "its block must only copy, or pad with zeros")
+        self.is_load = store.target.buffer.scope == "shared" and store.target.buffer not in params
+        self.shared, self.far = (store.target, value) if self.is_load else (value, store.target)
+        if (self.block.guard if self.is_load else inside) is not TRUE:
+            raise refuse(loop, "a load must fill its whole tile, and a store cannot pad")
+        self._limits = conjuncts(inside if self.is_load else self.block.guard)
+
+    def describe(self, storage: Buffer, tile: Tile, rows: int) -> tuple[TensorMap, list[Expr], list[Expr]]:
+        """The map for boxes of `rows` rows, the first box's coordinates, and the conditions that it leaves unchecked."""
+        axes, size = (self.column, self.row), size_of(self.far.dtype)
+        terms, constant = terms_of(row_major(self.far))
+        strides = [terms.pop(axis, 0) for axis in axes]
+        rest = from_terms(terms, constant)
+        if strides[0] != 1 or strides[1] <= 0 or rest.has_load or not rest.variables.isdisjoint(axes):
+            raise refuse(self.loop, f"its loops must walk rows and contiguous columns of {self.far.buffer.name}")
+        if not isinstance(storage.size, Const) or any(var.extent is None for var in rest.variables):
+            raise refuse(self.loop, f"the size of {self.far.buffer.name} must be constant")
+        edges = [self._edge(axis) for axis in axes]
+        others = [limit for limit in self._limits if limit.variables.isdisjoint(axes)]
+        if len(others) + sum(edge is not None for edge in edges) != len(self._limits) or (others and self.is_load):
+            raise refuse(self.loop, "its condition must be one upper limit on the rows and one on the columns")
+        for edge, stride in zip(edges, strides, strict=True):
+            rest -= edge[0] * stride if edge else ZERO
+        # Without a limit, any split of the offset into coordinates names the same elements.
+        if edges[1] is None:
+            start, rest = split_multiples(rest, strides[1])
+            edges[1] = start, start.high + self.row.high + 1
+        if edges[0] is None:
+            edges[0], rest = (rest, rest.high + self.column.high + 1), ZERO
+        dimensions = [(*edge, stride) for edge, stride in zip(edges, strides, strict=True) if edge]
+        if rest is not ZERO:
+            dimensions.append((rest // alignment(rest), rest.high // alignment(rest) + 1, alignment(rest)))
+        coordinates, extents, steps = zip(*dimensions, strict=True)
+        if any(step * size % 16 for step in steps[1:]) or alignment(coordinates[0]) * size % 16:
+            raise refuse(self.loop, f"the rows of {self.far.buffer.name} must start at multiples of 16 bytes")
+        if min(each.low for each in coordinates) < 0 or max(extents) >= 2**31 or rows > _MOST_BOX_ROWS:
+            raise refuse(self.loop, "its box or its coordinates are out of the copy engine's range")
+        box = (tile.width, rows, 1)[: len(extents)]
+        tensor_map = TensorMap(storage, extents, tuple(step * size for step in steps[1:]), box, tile.swizzle_bytes)
+        return tensor_map, list(coordinates), others
+
+    def _edge(self, axis: Var) -> tuple[Expr, int] | None:
+        for limit in self._limits:
+            if isinstance(limit, Call) and limit.op == "lt" and limit.args[0].dtype == INDEX:
+                start = limit.args[0] - axis
+                if (
+                    axis in limit.variables
+                    and start.variables.isdisjoint((self.row, self.column))
+                    and not start.has_load
+                ):
+                    return start, limit.args[1].low
+        return None
+
+
+def check_walk(loop: For, offset: Expr, tile: Tile, row: Var, column: Var) -> Expr:
+    """Where the loops start in the tile, if they walk its rows and columns from an aligned corner."""
+    start = substitute(offset, {row: ZERO, column: ZERO})
+    expected = (column // tile.width * tile.rows + row) * tile.width + column % tile.width
+    corner, within = split_multiples(start, 8 * tile.width)
+    is_aligned = alignment(within) * tile.swizzle_bytes // tile.width % 32 == 0
+    fits = within is ZERO or (within.low >= 0 and within.high + column.high < tile.width)
+    if offset - start is not expected or not is_aligned or not fits or corner.has_load:
+        raise refuse(loop, "its loops must walk an aligned part of the shared tile")
+    return start
+
+
+def steps_of(total: int, step: int, name: str) -> tuple[Sequence[Var], Expr]:
+    """A loop variable, if one is needed, that covers `total` in steps; and how far it has come."""
+    var = Var(name, total // step)
+    return ([var], var * step) if var.high else ([], ZERO)

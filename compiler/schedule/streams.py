@@ -1,0 +1,144 @@
+"""Primitives that shape how a tiled loop nest reads memory."""
+
+from __future__ import annotations
+
+from loomtune.compiler.arith.independence import repeats_walk
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import TRUE, ZERO, Axis, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
+from loomtune.compiler.ir.build import conjuncts, flatten, le, lt
+from loomtune.compiler.ir.index import ceildiv, terms_of
+from loomtune.compiler.ir.stmt import BOUND, SERIAL, SPATIAL, seq
+from loomtune.compiler.ir.traverse import Rewriter, fresh_copies, substitute
+from loomtune.compiler.schedule.handles import BlockHandle, BlockRef, LoopHandle
+from loomtune.compiler.schedule.kinds import bind
+from loomtune.compiler.schedule.leaves import Leaf, buffer_of, leaf_at, leaves_under
+from loomtune.compiler.schedule.loops import require_serial
+from loomtune.compiler.schedule.state import State, primitive
+from loomtune.compiler.schedule.tree import Path, both, edited, guarded, loop_variable, rebound, replaced, require_plain
+
+
+def _only_read(sch: State, loop: LoopHandle, block: BlockRef, read_buffer_index: int) -> tuple[Path, Leaf, Load]:
+    path, outer = sch.find_loop(loop)
+    leaf = leaf_at(sch.find_block(block)[0])
+    if outer not in leaf.path:
+        raise RefusalError(f"{leaf} is not under loop {outer.var}")
+    require_plain(leaf.path[len(path) : -1], f"the read by {leaf}")
+    buffer = buffer_of(leaf.path, "read", read_buffer_index)
+    (load, condition), *others = leaf.reads[buffer]
+    if others or condition is not TRUE or any(index.has_load for index in load.args) or leaf.block.guard.has_load:
+        raise RefusalError(f"{leaf} must read one element of {buffer}, always, at a place that does not depend on data")
+    if not load.variables.isdisjoint(leaf.variables) or any(isinstance(stmt, Block) for stmt in path):
+        raise RefusalError(f"{leaf} must be in no other block, and read {buffer} through its axes")
+    return path, leaf, load
+
+
+def _holds_at_zero(condition: Expr, var: Var) -> bool:
+    """Whether the condition, if it holds for some value of the variable, holds for zero."""
+    if var not in condition.variables:
+        return True
+    terms = terms_of(condition.args[0])[0] if isinstance(condition, Call) and condition.op == "lt" else {}
+    return terms.get(var, 0) > 0 and not any(var in atom.variables for atom in terms if atom is not var)
+
+
+@primitive()
+def cache_under(
+    sch: State, loop: LoopHandle, block: BlockRef, read_buffer_index: int, storage_scope: str
+) -> BlockHandle:
+    """Copies what a block reads of a buffer under a loop into a cache, first, with a copy of the block's own loops.
+
+        for o: for t: for v: f(x[o, t, v])    ->    for o:
+                                                        for t: for v: cache[o, t, v] = x[o, t, v]
+                                                        for t: for v: f(cache[o, t, v])
+
+    The copy keeps the loops' bindings, so each thread fetches what it will use: a register buffer with the reader's
+    layout. Other blocks under the loop that walk the buffer in the same way read the cache too. Refuses a buffer that is
+    written under the loop, and reads that are conditional, data-dependent or of more than one element.
+    """
+    if storage_scope not in ("local", "shared"):
+        raise RefusalError(f"the scope must be local or shared, not {storage_scope!r}")
+    path, leaf, load = _only_read(sch, loop, block, read_buffer_index)
+    source, under = load.buffer, leaves_under(path)
+    if any(source in each.writes for each in under):
+        raise RefusalError(f"{source} is written under the loop")
+    element, inner = leaf.in_loops(load), [stmt for stmt in leaf.path[len(path) :] if isinstance(stmt, For)]
+    tests, needed = conjuncts(leaf.block.guard), element.variables.union(*(each.extent.variables for each in inner))
+    kept = [
+        each
+        for each in inner
+        if each.var in needed or each.extent.low == 0 or not all(_holds_at_zero(test, each.var) for test in tests)
+    ]
+    copies = fresh_copies(each.var for each in kept)
+    values: dict[Var, Expr] = {**{each.var: ZERO for each in inner}, **copies}
+    used = [axis for axis in leaf.block.axes if axis.var in load.variables]
+    axes = fresh_copies(axis.var for axis in used)
+    cache = Buffer(sch.new_buffer_name(f"{source.name}_{storage_scope}"), source.shape, source.dtype, storage_scope)
+    indices = tuple(substitute(index, axes) for index in load.args)
+    fetch: Stmt = Block(
+        name := sch.new_block_name(cache.name),
+        tuple(Axis(axes[axis.var], SPATIAL, substitute(axis.value, values)) for axis in used),
+        Store(cache[indices], source[indices]),
+        guard=(guard := substitute(leaf.block.guard, values)),
+    )
+    for each in reversed(kept):
+        fetch = For(copies[each.var], fetch, each.kind, each.thread)
+    made = source[tuple(substitute(index, values) for index in element.args)], guard
+    outer = [stmt.var for stmt in path if isinstance(stmt, For)]
+    served = [
+        each
+        for each in under
+        if each.is_block and source in each.reads
+        if each.stmt is leaf.stmt or all(repeats_walk(made, read, outer) for read in each.reading(source))
+    ]
+
+    redirect = Rewriter(on_load=lambda read: cache[read.args] if read.buffer is source else read)
+
+    def prepend(stmt: Stmt) -> Stmt:
+        assert isinstance(stmt, For)
+        return stmt.around(seq([fetch, stmt.body]))
+
+    sch.commit(edited((path, prepend), *((each.path, redirect.stmt(each.stmt)) for each in served)), [cache])
+    return sch.block_handle(name)
+
+
+@primitive()
+def align(sch: State, loop: LoopHandle, block: BlockRef, read_buffer_index: int, multiple: int) -> LoopHandle:
+    """Starts a loop early, under a guard, so that it walks a buffer from a multiple of so many elements.
+
+        for k in 1001: x[i, k]    ->    for k in 1004: if 0 <= k - i % 4 < 1001: x[i, k - i % 4]
+
+    Vectors split off the new loop are then aligned in every row. Refuses a loop that is not serial, or that does not
+    walk consecutive elements of the buffer.
+    """
+    path, leaf, load = _only_read(sch, loop, block, read_buffer_index)
+    old = sch.get(loop)
+    require_serial(old)
+    start = flatten(leaf.in_loops(load).args, load.buffer.shape) - old.var
+    if not start.variables.isdisjoint(leaf.variables[leaf.variables.index(old.var) :]) or not 1 <= multiple <= 256:
+        raise RefusalError(f"loop {old.var} must walk consecutive elements of {load.buffer}, in multiples up to 256")
+    early = start % multiple
+    var = loop_variable(old.var.name, old.extent + early.high)
+    step = var - early
+    body = guarded(rebound(old.body, {old.var: step}), both(le(0, step), lt(step, old.extent)))
+    sch.commit(replaced(path, For(var, body, annotations=old.annotations)))
+    return sch.loop_handle(var)
+
+
+@primitive()
+def persist(sch: State, loop: LoopHandle, blocks: int) -> list[LoopHandle]:
+    """Deals a loop's iterations in turn to a fixed number of thread blocks. Gives the grid loop and the loop within.
+
+        for tile in 500: f(tile)    ->    for b in blockIdx.x(132): for w in (631 - b) // 132: f(w * 132 + b)
+
+    Blocks then work on neighbouring tiles at the same time, so the order of the tiles decides what stays in L2.
+    Refuses a loop that is not serial or whose extent is symbolic, and what `bind` refuses.
+    """
+    path, old = sch.find_loop(loop)
+    if old.kind != SERIAL or old.annotations or not isinstance(old.extent, Const) or blocks < 1:
+        raise RefusalError(f"loop {old.var} must be serial, bare and of constant extent, and there must be a block")
+    bind(sch, loop, "blockIdx.x")
+    count = max(min(blocks, old.extent.low), 1)
+    block = loop_variable(f"{old.var.name}_block", count)
+    wave = loop_variable(f"{old.var.name}_wave", ceildiv(old.extent - block, count))
+    body = rebound(old.body, {old.var: wave * count + block})
+    sch.commit(replaced(path, For(block, For(wave, body), BOUND, "blockIdx.x")))
+    return [sch.loop_handle(block), sch.loop_handle(wave)]

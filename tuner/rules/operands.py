@@ -1,0 +1,97 @@
+"""How a product's operands reach shared memory, and how its tiles are dealt to tensor-core threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd
+from typing import NamedTuple
+
+from loomtune.compiler.ir import Call, Const, Expr, Load, Var
+from loomtune.compiler.ir.build import flatten, unflatten
+from loomtune.compiler.ir.dtypes import size_of
+from loomtune.compiler.ir.index import alignment, from_terms, terms_of
+from loomtune.compiler.ir.traverse import loads, substitute
+from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
+from loomtune.compiler.target import WARP, Target
+from loomtune.tuner.rules.stages import Sizes
+
+PRODUCER_WARPS = 4
+
+
+class Operand(NamedTuple):
+    size: int
+    # Whether neighbours in memory differ in the side's axes rather than the depth's.
+    depth_first: bool
+    # Whether it is a matrix in memory, with rows that the copy engine can take.
+    is_box: bool
+    # Whether it is only loaded, maybe with zero padding, rather than computed.
+    is_copy: bool
+    # The elements that one aligned access can fetch.
+    lanes: int
+    stored_bytes: int
+
+
+def describe(value: Expr, side: Sequence[Var], depth: Sequence[Var], sizes: Sizes, target: Target) -> Operand:
+    size, inner = size_of(value.dtype), value
+    while isinstance(inner, Call) and inner.op == "if_then_else" and inner.args[2] is Const(0, value.dtype):
+        inner = inner.args[1]
+    load = max(loads(value), key=lambda each: sizes.nbytes(each.buffer))
+    depth_first = bool(side) and sizes.stride(load, side[-1]) == 1 and sizes.stride(load, depth[-1]) != 1
+    offset = flatten(load.args, load.buffer.shape)
+    along = (side if depth_first else depth)[-1]
+    lanes = gcd(target.vector_bytes // size, sizes.of(along.extent))
+    if isinstance(inner, Load):
+        lanes = gcd(lanes, alignment(offset - along))
+    is_box = False
+    if value is load and target.capability >= 90 and all(var.extent is not None for var in offset.variables):
+        flat = [Var("flat", sizes.points(axes)) for axes in (side, depth)]
+        places = [
+            zip(axes, unflatten(var, [axis.extent or var for axis in axes]), strict=True)
+            for axes, var in zip((side, depth), flat, strict=True)
+        ]
+        terms, constant = terms_of(substitute(offset, {axis: at for group in places for axis, at in group}))
+        step, stride = (terms.pop(var, 0) for var in flat[:: 1 if depth_first else -1])
+        rest = from_terms(terms, constant)
+        is_aligned = gcd(stride, alignment(rest)) * size % 16 == 0
+        is_box = step == 1 and stride > 0 and is_aligned and rest.variables.isdisjoint(flat) and not rest.has_load
+    return Operand(
+        size,
+        depth_first,
+        is_box,
+        isinstance(inner, Load),
+        lanes,
+        sum(sizes.nbytes(each.buffer) for each in loads(value)),
+    )
+
+
+def fill_tile(schedule: Schedule, block: BlockHandle, operand: Operand, threads: int | None, target: Target) -> None:
+    """Spreads a block that fills a shared tile over `threads`, or over the producer warps if that is None."""
+    rows, columns = schedule.get_loops(block)[-2:]
+    if operand.is_box and threads is None:
+        schedule.tensorize(rows, "tma")
+        return
+    counts = [PRODUCER_WARPS, WARP] if threads is None else [threads]
+    step, *workers, lane = schedule.split(schedule.fuse(rows, columns), [None, *counts, operand.lanes])
+    for loop, axis in zip(workers, ("warp", "lane") if threads is None else ("threadIdx.x",), strict=True):
+        schedule.bind(loop, axis)
+    if schedule.get(step).extent.high <= 32:
+        schedule.unroll(step)
+    if operand.is_copy and operand.lanes * operand.size >= 4 and target.capability >= 80:
+        schedule.tensorize(lane, "cp.async")
+    else:
+        schedule.vectorize(lane)
+
+
+def deal_fragments(schedule: Schedule, rows: LoopHandle, columns: LoopHandle | None, warps: int) -> None:
+    """Gives each thread the elements of a tile that the tensor cores leave in its registers."""
+    group, warp, half, quad = schedule.split(rows, [None, warps, 2, 8])
+    if columns is None:
+        schedule.reorder(warp, quad, group, half)
+    else:
+        eighth, lane, pair = schedule.split(columns, [None, 4, 2])
+        schedule.reorder(warp, quad, lane, group, eighth, half, pair)
+        schedule.bind(lane, "lane")
+        schedule.vectorize(pair)
+    if warps > 1:
+        schedule.bind(warp, "warp")
+    schedule.bind(quad, "quad")

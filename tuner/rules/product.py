@@ -1,0 +1,315 @@
+"""What the GPU rules for products share: tiles of the flat product, operands in shared rings, and fused epilogues."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from math import gcd
+
+from loomtune.compiler.ir import Const, Var
+from loomtune.compiler.ir.products import Product, as_product
+from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
+from loomtune.tuner.rules.cost import LAUNCH_US, ROUND_TRIP_US
+from loomtune.tuner.rules.groups import Member
+from loomtune.tuner.rules.operands import Operand, describe, fill_tile
+from loomtune.tuner.rules.pointwise import flat_schedule
+from loomtune.tuner.rules.rule import Knobs, Rule, ceil_div, launch, merged
+from loomtune.tuner.rules.stages import Stage, consumers_of, stage_named, stages_of, traffic
+
+# L2's bandwidth as a multiple of device memory's, and one multiprocessor's most as a multiple of its share of that.
+_CACHE_SPEEDUP, _BURST = 1.9, 2.0
+
+
+class TiledProductRule(Rule):
+    """Every option has the knobs `rows`, `columns` and `depth` (the tile), `stages`, `cluster`, `parts` (of the depth),
+    `band` (tiles that share their columns in a row), `persist`, `swap`, `pack`, `store_columns` and `resident_blocks`.
+    """
+
+    @cached_property
+    def products(self) -> list[Product]:
+        """Empty unless every reduction in the group is a product with the anchor's sides."""
+        if self.group.product is None or self.group.wide:
+            return []
+        trial, places = self.start.copy(), set()
+        self.inline_prologues(trial)
+        found = [as_product(trial.get(member.stage.handle(trial))) for member in self.group.reductions]
+        for member, each in zip(self.group.reductions, found, strict=True):
+            places.add(
+                each and tuple(tuple(map(member.rows.index, axes)) for axes in (each.batch, each.left, each.right))
+            )
+        return [each for each in found if each] if len(places) == 1 else []
+
+    def product(self, swap: int, position: int = 0) -> Product:
+        return self.products[position].swapped() if swap else self.products[position]
+
+    def extents(self, swap: int) -> list[int]:
+        """Batch, left, right and depth."""
+        return [self.sizes.points(axes) for axes in self.product(swap)[2:]]
+
+    @cached_property
+    def _operands(self) -> list[list[Operand]]:
+        return [
+            [
+                describe(value, side, each.depth, self.sizes, self.target)
+                for value, side in ((each.a, each.left), (each.b, each.right))
+            ]
+            for each in self.products
+        ]
+
+    def operands(self, swap: int, position: int = 0) -> list[Operand]:
+        return self._operands[position][:: -1 if swap else 1]
+
+    @cached_property
+    def is_static(self) -> bool:
+        return all(isinstance(axis.extent, Const) for axes in self.products[0][2:] for axis in axes)
+
+    @cached_property
+    def _traffic(self) -> int:
+        return traffic(self.group.stages, self.sizes)
+
+    @cached_property
+    def output(self) -> Operand:
+        last = self.group.members[-1]
+        _, left, right = self._sides(last, 0)
+        found = describe(last.stage.writes[0], left, right, self.sizes, self.target)
+        is_plain = (
+            all(isinstance(index, Var | Const) for index in last.stage.writes[0].args) and not last.stage.writes[1:]
+        )
+        return found._replace(is_box=found.is_box and is_plain and not found.depth_first)
+
+    def _sides(self, member: Member, swap: int) -> list[list[Var]]:
+        first = self.group.reductions[0].rows
+        return [[member.rows[first.index(axis)] for axis in axes] for axes in self.product(swap)[2:5]]
+
+    def packings(self) -> Iterator[int]:
+        """Bit n says that operand n is first copied to workspace, as a padded matrix, by a kernel of its own."""
+        awkward = sum(
+            1 << n
+            for n, operand in enumerate(self.operands(0))
+            if not operand.is_box and (operand.lanes * operand.size < 16 or not operand.is_copy)
+        )
+        return (bits for bits in range(4) if bits & awkward == bits)
+
+    def splits(self, tiles: int, steps: int) -> list[int]:
+        is_able = len(self.products) == 1 and self.target.kind == "cuda" and self.is_static
+        most = min(self.target.processors // tiles, steps // 4, 16) if is_able else 1
+        return sorted({1, max(most, 1), max(most // 2, 1)})
+
+    def estimate(self, knobs: Knobs, step_us: float, epilogue_us: float) -> float:
+        """`step_us` is one tile's arithmetic for one step of the depth, with a multiprocessor to itself."""
+        target, resident, (batch, left, right, depth) = (
+            self.target,
+            knobs["resident_blocks"],
+            self.extents(knobs["swap"]),
+        )
+        tiles = (
+            batch
+            * ceil_div(left, knobs["rows"] * knobs["cluster"])
+            * knobs["cluster"]
+            * ceil_div(right, knobs["columns"])
+            * knobs["parts"]
+        )
+        steps, each = ceil_div(depth, knobs["depth"] * knobs["parts"]), ceil_div(tiles, target.processors)
+        sides = min(knobs["rows"], left), min(knobs["columns"], right) * len(self.products)
+        fetched = issued = packing = 0.0
+        for position, (operand, side) in enumerate(zip(self.operands(knobs["swap"]), sides, strict=True)):
+            elements = side * knobs["depth"]
+            fetched += elements * operand.size / (knobs["cluster"] ** 0.8 if position and operand.is_box else 1)
+            if knobs["pack"] >> (position ^ knobs["swap"]) & 1:
+                packing += (
+                    LAUNCH_US
+                    + (operand.stored_bytes + batch * (left, right)[position] * depth * operand.size)
+                    / target.bytes_per_second
+                    * 1e6
+                )
+            elif not operand.is_box:
+                issued += (
+                    elements
+                    / operand.lanes
+                    * (1 if operand.is_copy and operand.lanes * operand.size >= 4 else 4)
+                    / 4000
+                )
+        busy = min(max(min(tiles, target.processors) / target.processors, 1 / _BURST), 1)
+        fetch_us = fetched / (_CACHE_SPEEDUP * target.bytes_per_second / target.processors / busy) * 1e6
+        ahead = max(knobs["stages"] - 1, 0.5) * min(resident, each)
+        step_us = float(sum(part**4 for part in (step_us, fetch_us, issued, ROUND_TRIP_US / ahead, 0.06)) ** 0.25)
+        between = (epilogue_us + (0.2 if knobs["persist"] else 1.5)) / min(resident, each)
+        memory_us = self._traffic / target.bytes_per_second * 1e6
+        combine = (1.6 + knobs["parts"] * knobs["rows"] * knobs["columns"] / 12000) * (knobs["parts"] > 1)
+        return LAUNCH_US + packing + combine + float(((each * (steps * step_us + between)) ** 4 + memory_us**4) ** 0.25)
+
+    def band(self, knobs: Knobs) -> int:
+        """Tiles that run at the same time should form a square, so that they share their operands in L2."""
+        count = ceil_div(self.extents(knobs["swap"])[1], knobs["rows"] * knobs["cluster"])
+        return max(each for each in range(1, 16 // knobs["cluster"] + 1) if count % each == 0) if self.is_static else 1
+
+    @abstractmethod
+    def threads(self, knobs: Knobs) -> int: ...
+
+    @abstractmethod
+    def multiply(self, schedule: Schedule, block: BlockHandle, loops: Sequence[LoopHandle], knobs: Knobs) -> None:
+        """Schedules one step of one tile, given its loops over rows, columns and depth."""
+
+    @abstractmethod
+    def deal(self, schedule: Schedule, rows: LoopHandle, columns: LoopHandle, knobs: Knobs) -> None:
+        """Gives each thread the elements of the tile that `multiply` leaves it holding."""
+
+    def prepare_operand(self, operand: Operand) -> Operand:
+        return operand
+
+    def pad_tile(self, schedule: Schedule, block: BlockHandle, operand: Operand) -> None:
+        return None
+
+    def apply(self, schedule: Schedule, knobs: Knobs) -> None:
+        self.inline_prologues(schedule)
+        swap, tiles, steps, fills, inner = knobs["swap"], [], [], {}, []
+        multiples = [knobs["rows"] * knobs["cluster"], knobs["columns"], knobs["depth"] * knobs["parts"]]
+        results = []
+        blocks = [member.stage.handle(schedule) for member in self.group.reductions]
+        for position, block in enumerate(blocks):
+            operands = list(map(self.prepare_operand, self.operands(swap, position)))
+            *sources, result = schedule.flatten_product(
+                block, multiples, [each.depth_first for each in operands], bool(swap)
+            )
+            for side, (source, operand) in enumerate(zip(sources, operands, strict=True)):
+                fills.setdefault(source, (block, side, operand))
+            results.append(result)
+        outputs = self.outputs(schedule, results, swap)
+        fills = dict(self._stage(schedule, source, *use, knobs) for source, use in fills.items())
+        finishing = []
+        if knobs["parts"] > 1:
+            blocks, finishing = self._split_depth(schedule, blocks[0], knobs)
+        for block in blocks:
+            schedule.set_scope(block, 0, "local")
+            batch, rows, columns, *part, depth = schedule.get_loops(block)
+            tile, rows, columns = self._tile(schedule, batch, rows, columns, knobs, part)
+            step, depth = schedule.split(depth, [None, knobs["depth"]])
+            schedule.reorder(step, rows, columns, depth)
+            tiles.append(tile)
+            steps.append(step)
+            inner.append((rows, columns, depth))
+        tile = merged(schedule, [*tiles, *finishing, *self.epilogue(schedule, outputs, knobs)])
+        if finishing:
+            saving = schedule.get_consumers(blocks[0])[0]
+            schedule.bind(schedule.merge(*(schedule.get_loops(each)[1] for each in (blocks[0], saving))), "blockIdx.y")
+        step = merged(schedule, steps)
+        for source, operand in fills.items():
+            schedule.compute_at(source, step, preserve_unit_loops=True)
+            fill_tile(schedule, source, operand, None if knobs["stages"] else self.threads(knobs), self.target)
+            self.pad_tile(schedule, source, operand)
+        for block, loops in zip(blocks, inner, strict=True):
+            self.multiply(schedule, block, loops, knobs)
+        if knobs["cluster"] > 1:
+            tile, rank = schedule.split(tile, [None, knobs["cluster"]])
+            schedule.bind(rank, "cluster")
+        if knobs["persist"]:
+            tile = schedule.persist(tile, self.target.processors * knobs["resident_blocks"] // knobs["cluster"])[0]
+        launch(schedule, tile, knobs)
+        if knobs["stages"]:
+            schedule.pipeline(schedule.get_loops(blocks[0])[self._step_depth(knobs)], knobs["stages"])
+
+    def outputs(
+        self, schedule: Schedule, results: Sequence[BlockHandle], swap: int
+    ) -> list[tuple[Stage, list[list[Var]]]]:
+        """The stages that follow the products, with their batch, left and right axes."""
+        later = [member for member in self.group.members if not member.stage.is_reduction]
+        found = [(member.stage, self._sides(member, swap)) for member in later]
+        for member, result in zip(self.group.reductions, results, strict=True):
+            readers = {each.name for each in consumers_of(member.stage, self._stages)}
+            if member.stage.writes[0].buffer in schedule.function.params or readers - {
+                each.stage.name for each in later
+            }:
+                stage = stage_named(schedule, result)
+                order = dict(zip(member.stage.spatial, stage.spatial, strict=True))
+                found.insert(0, (stage, self._sides(Member(stage, [order[axis] for axis in member.rows], []), swap)))
+            else:
+                schedule.compute_inline(result)
+        return found
+
+    @cached_property
+    def _stages(self) -> list[Stage]:
+        return stages_of(self.start.function)
+
+    def _split_depth(
+        self, schedule: Schedule, block: BlockHandle, knobs: Knobs
+    ) -> tuple[list[BlockHandle], list[LoopHandle]]:
+        """Each part's tile goes to workspace, and the last block of a tile to finish adds them up in a fixed order."""
+        part, _ = schedule.split(schedule.get_loops(block)[-1], [knobs["parts"], None])
+        partial = schedule.rfactor(part, 0)
+        saving = schedule.cache_write(partial, 0, "local")
+        schedule.set_scope(block, 0, "local")
+        part, *saved = schedule.get_loops(saving)
+        *summed, other_part = schedule.get_loops(block)
+        tiles = []
+        for (batch, rows, columns), within in ((saved, part), (summed, other_part)):
+            tile, rows, columns = self._tile(schedule, batch, rows, columns, knobs, [within])
+            self.deal(schedule, rows, columns, knobs)
+            tiles.append(tile)
+        schedule.unroll(other_part)
+        return [partial], tiles
+
+    @staticmethod
+    def _step_depth(knobs: Knobs) -> int:
+        return 1 + knobs["persist"] + (knobs["cluster"] > 1) + (knobs["parts"] > 1)
+
+    def _stage(
+        self, schedule: Schedule, source: BlockHandle, block: BlockHandle, side: int, operand: Operand, knobs: Knobs
+    ) -> tuple[BlockHandle, Operand]:
+        """The block that will fill the operand's shared tile."""
+        if not knobs["pack"] >> (side ^ knobs["swap"]) & 1:
+            schedule.set_scope(source, 0, "shared")
+            return source, operand
+        lanes = operand.lanes if operand.lanes > 1 else 4
+        plan = {"vector": lanes, "unroll": max(16 // lanes, 2), "threads": 256, "overlap": knobs["overlap"]}
+        flat_schedule(schedule, stage_named(schedule, source), plan)
+        is_box = self.target.capability >= 90 and self.is_static
+        packed = operand._replace(
+            is_box=is_box, is_copy=True, lanes=gcd(self.target.vector_bytes // operand.size, knobs["depth"])
+        )
+        return schedule.cache_read(block, side, "shared"), packed
+
+    def _tile(
+        self,
+        schedule: Schedule,
+        batch: LoopHandle,
+        rows: LoopHandle,
+        columns: LoopHandle,
+        knobs: Knobs,
+        within: Sequence[LoopHandle] = (),
+    ) -> list[LoopHandle]:
+        """The loop over tiles, and those over one tile's rows and columns."""
+        top, band, rank, rows = schedule.split(rows, [None, knobs["band"], knobs["cluster"], knobs["rows"]])
+        side, columns = schedule.split(columns, [None, knobs["columns"]])
+        schedule.reorder(batch, top, side, band, rank, *within, rows, columns)
+        return [schedule.fuse(batch, top, side, band, rank), rows, columns]
+
+    def epilogue(
+        self, schedule: Schedule, outputs: Sequence[tuple[Stage, list[list[Var]]]], knobs: Knobs
+    ) -> list[LoopHandle]:
+        tiles = []
+        for stage, sides in outputs:
+            is_staged = knobs["store_columns"] and stage is outputs[-1][0]
+            nests = [stage.arrange(schedule, *sides)] if not is_staged else self._through_shared(schedule, stage, sides)
+            parts = [
+                self._tile(schedule, *loops, knobs)
+                for loops in ((batch, rows, columns) for batch, rows, columns in nests)
+            ]
+            tile = merged(schedule, [part[0] for part in parts])
+            if is_staged:
+                chunks = []
+                for part in parts:
+                    chunk, part[2] = schedule.split(part[2], [None, knobs["store_columns"]])
+                    schedule.reorder(chunk, part[1])
+                    chunks.append(chunk)
+                schedule.unroll(schedule.merge(*chunks))
+                schedule.tensorize(parts[1][1], "tma")
+            self.deal(schedule, parts[0][1], parts[0][2], knobs)
+            tiles.append(tile)
+        return tiles
+
+    def _through_shared(self, schedule: Schedule, stage: Stage, sides: list[list[Var]]) -> list[list[LoopHandle]]:
+        store = stage_named(schedule, schedule.cache_write(stage.handle(schedule), 0, "shared"))
+        same = dict(zip(stage.writes[0].args, store.writes[0].args, strict=True))
+        theirs = [[axis for axis in map(same.get, axes) if isinstance(axis, Var)] for axes in sides]
+        return [stage.arrange(schedule, *sides), store.arrange(schedule, *theirs)]

@@ -1,0 +1,172 @@
+"""Products on tensor cores: wgmma where the device has it, and mma.sync from compute capability 8 on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import product as combinations
+
+from loomtune.compiler.ir.dtypes import HALVES
+from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
+from loomtune.compiler.target import WARP
+from loomtune.tuner.rules.cost import shared_bytes_each
+from loomtune.tuner.rules.operands import PRODUCER_WARPS, Operand, deal_fragments
+from loomtune.tuner.rules.product import TiledProductRule
+from loomtune.tuner.rules.rule import Knobs, ceil_div
+
+# Shared memory feeds the tensor cores this many bytes in the time of one multiprocessor's 4,096 operations.
+_SHARED_BYTES_PER_CYCLE, _OPERATIONS_PER_CYCLE = 128, 4096
+_MBARRIER_BYTES = 256
+
+
+class WarpgroupRule(TiledProductRule):
+    """A tile is shared among `teams` by `side_teams` teams of threads, each of which issues its own instructions."""
+
+    name = "wgmma"
+    team_warps = 4
+
+    def _is_supported(self) -> bool:
+        return self.target.capability == 90
+
+    def _shapes(self) -> Iterator[tuple[int, int, int, int]]:
+        """Teams down, teams across, and one team's rows and columns."""
+        for teams, rows, columns in combinations((1, 2, 3), (64, 128), (16, 32, 48, 64, 96, 128, 160, 192, 224, 256)):
+            yield teams, 1, rows, columns
+
+    def prepare_operand(self, operand: Operand) -> Operand:
+        """The instructions transpose 16-bit elements only, so bytes are transposed on their way in."""
+        return (
+            operand._replace(depth_first=False, is_box=False, lanes=1)
+            if operand.size == 1 and operand.depth_first
+            else operand
+        )
+
+    def threads(self, knobs: Knobs) -> int:
+        return knobs["teams"] * knobs["side_teams"] * self.team_warps * WARP
+
+    def options(self) -> Iterator[tuple[Knobs, float]]:
+        dtypes = {side.dtype for each in self.products for side in each[:2]}
+        results = {member.stage.writes[0].dtype for member in self.group.reductions}
+        is_typed = (dtypes <= set(HALVES) and "float64" not in results) or (
+            dtypes <= {"int8", "uint8"} and results == {"int32"}
+        )
+        if self.target.kind != "cuda" or not self._is_supported() or len(dtypes) != 1 or not is_typed:
+            return
+        _, left, right, depth = self.extents(0)
+        line = 128 // self.operands(0)[0].size
+        depths = {
+            line,
+            *(each for each in (line // 4, line // 2) if depth <= each),
+            *((2 * line,) * (depth >= 8 * line)),
+        }
+        for swap, pack, (teams, side_teams, rows, columns) in combinations(
+            {0, int(left < 64 <= right)}, self.packings(), self._shapes()
+        ):
+            _, height, width, _ = self.extents(swap)
+            if (
+                (teams - 1) * rows >= height
+                or (rows > 16 * self.team_warps and teams * rows > height)
+                or columns * side_teams >= 2 * max(width, 16)
+            ):
+                continue
+            tile = {"teams": teams, "side_teams": side_teams, "rows": teams * rows, "columns": side_teams * columns}
+            for step, resident in combinations(depths, (1, 2)):
+                yield from self._variants(
+                    {**tile, "depth": step, "swap": swap, "pack": pack, "resident_blocks": resident}
+                )
+
+    def _variants(self, tile: Knobs) -> Iterator[tuple[Knobs, float]]:
+        target, rows, columns, resident = self.target, tile["rows"], tile["columns"], tile["resident_blocks"]
+        batch, left, right, depth = self.extents(tile["swap"])
+        a, b = self.operands(tile["swap"])
+        threads, count = self.threads(tile), len(self.products)
+        budget = target.registers_per_processor // resident
+        if target.capability == 90 and budget // (threads + PRODUCER_WARPS * WARP) >= 128:
+            registers = min((budget - (24 if a.is_box and b.is_box else 56) * PRODUCER_WARPS * WARP) // threads, 240)
+        else:
+            registers = min(budget // (threads + PRODUCER_WARPS * WARP), 255)
+        if rows * columns * count // threads + (30 if self.team_warps > 1 else 56) > registers:
+            return
+        tiles, steps = batch * ceil_div(left, rows) * ceil_div(right, columns), ceil_div(depth, tile["depth"])
+        stage_bytes = (rows + columns * count) * tile["depth"] * a.size
+        chunks = {0}
+        if self.output.is_box and not tile["swap"] and rows <= 256 and self.is_static and tile["side_teams"] == 1:
+            chunks |= {
+                width for width in (columns, columns // 2, 64) if columns % width == 0 == width * self.output.size % 32
+            }
+        is_paired = target.largest_cluster > 1 and left > rows and (b.is_box or tile["pack"]) and self.is_static
+        for chunk, cluster, parts in combinations(chunks, (1, 2) if is_paired else (1,), self.splits(tiles, steps)):
+            room = shared_bytes_each(target, resident) - _MBARRIER_BYTES - rows * chunk * self.output.size
+            persist = int(tiles > target.processors * resident and self.is_static)
+            stages = min(room // stage_bytes, 12, ceil_div(steps, parts) * (4 if persist else 1))
+            if (
+                stages < min(2, steps)
+                or (parts > 1 and cluster > 1)
+                or (resident > 1 and tiles * parts <= target.processors)
+            ):
+                continue
+            knobs = {
+                **tile,
+                "stages": stages,
+                "cluster": cluster,
+                "parts": parts,
+                "persist": persist,
+                "store_columns": chunk,
+            }
+            knobs |= {"band": self.band(knobs), "overlap": self.overlaps[0]}
+            yield knobs, self.estimate(knobs, self._step_us(knobs), self._epilogue_us(knobs))
+
+    def _cycle_us(self) -> float:
+        return _OPERATIONS_PER_CYCLE * self.target.processors / self.target.tensor_flops * 1e6
+
+    def _step_us(self, knobs: Knobs) -> float:
+        rows, columns = knobs["rows"], knobs["columns"]
+        depth = knobs["depth"] * len(self.products) * self.operands(0)[0].size // 2
+        reads = (
+            rows // 64 * (64 + columns)
+            if self.team_warps > 1
+            else knobs["side_teams"] * rows + knobs["teams"] * columns
+        )
+        operations = 2 * rows * columns * (1 if self.team_warps > 1 else 1.6)
+        cycles = depth * max(
+            operations / _OPERATIONS_PER_CYCLE, 2 * (reads + (rows + columns) / 2) / _SHARED_BYTES_PER_CYCLE
+        )
+        return (cycles + 40 / (knobs["teams"] * knobs["resident_blocks"])) * self._cycle_us()
+
+    def _epilogue_us(self, knobs: Knobs) -> float:
+        work = sum(member.stage.work for member in self.group.members if not member.stage.is_reduction)
+        elements, chunk = knobs["rows"] * knobs["columns"], knobs["store_columns"]
+        cycles = elements * (work + (1.5 if chunk else 8)) / 128 + (300 * knobs["columns"] // chunk if chunk else 0)
+        return cycles * self._cycle_us()
+
+    def _teams(
+        self, schedule: Schedule, rows: LoopHandle, columns: LoopHandle, knobs: Knobs
+    ) -> tuple[LoopHandle, LoopHandle]:
+        (down, rows), (across, columns) = (
+            schedule.split(rows, [knobs["teams"], None]),
+            schedule.split(columns, [knobs["side_teams"], None]),
+        )
+        schedule.reorder(across, rows)
+        schedule.bind(schedule.fuse(down, across), "warpgroup" if self.team_warps > 1 else "warp")
+        return rows, columns
+
+    def multiply(self, schedule: Schedule, block: BlockHandle, loops: Sequence[LoopHandle], knobs: Knobs) -> None:
+        schedule.tensorize(self._teams(schedule, loops[0], loops[1], knobs)[0], self.name)
+
+    def deal(self, schedule: Schedule, rows: LoopHandle, columns: LoopHandle, knobs: Knobs) -> None:
+        deal_fragments(schedule, *self._teams(schedule, rows, columns, knobs), self.team_warps)
+
+
+class WarpRule(WarpgroupRule):
+    name = "mma"
+    team_warps = 1
+
+    def _is_supported(self) -> bool:
+        return self.target.capability >= 80
+
+    def _shapes(self) -> Iterator[tuple[int, int, int, int]]:
+        # Where wgmma exists, this wins only on products too thin for its 64 rows.
+        heights = (16, 32) if self.target.capability == 90 else (16, 32, 64)
+        for (teams, side_teams), rows, columns in combinations(
+            ((1, 4), (2, 2), (4, 1), (2, 4), (4, 2)), heights, (16, 32, 64)
+        ):
+            yield teams, side_teams, rows, columns
