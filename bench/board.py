@@ -2,7 +2,8 @@
 
     python bench/board.py ../shared/board 'softmax*' gemv --out results
 
-A board is a folder of modules, with an optional index.json that gives each row a group. Under --out go
+A board is a folder of modules, with an optional index.json that gives each row a group. A file of the same name
+in its peers folder may define `peer(*inputs)`; otherwise a peer is found by its results. Under --out go
 results.jsonl (a line for each row), trials.jsonl (every trial), winners.jsonl (traces and sources) and table.md.
 """
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from loomtune.compiler.emulator import emulate
+from loomtune.compiler.emulator.memory import numpy_type
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Function
 from loomtune.compiler.ir.dtypes import FLOATS, INTEGER_RANGES
@@ -24,21 +26,13 @@ Array = NDArray[Any]
 OUT_OF_RANGE = "an index taken from the data is out of range"
 
 
-def numpy_dtype(dtype: str) -> np.dtype[Any]:
-    if dtype == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(dtype)
-
-
 def converted(name: str, values: Any, dtype: str) -> Array:
     """A contiguous copy in the buffer's type. Floats are rounded, but integers must fit exactly."""
     array = np.asarray(values)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise RefusalError(f"{name} must hold {dtype} numbers, not {array.dtype}", code="bad_input")
     with np.errstate(all="ignore"):
-        result = array.astype(numpy_dtype(dtype), order="C")
+        result = array.astype(numpy_type(dtype), order="C")
     if dtype not in FLOATS and array.dtype != result.dtype and not np.array_equal(result, array):
         low, high = INTEGER_RANGES[dtype]
         raise RefusalError(f"{name} is {dtype}, so it takes whole numbers from {low} to {high}", code="bad_input")
@@ -62,7 +56,7 @@ def _arguments(
         return [
             converted(param["name"], inputs[param["name"]], param["dtype"])
             if param["name"] in inputs
-            else np.zeros([evaluate(size, sizes) for size in param["shape"]], numpy_dtype(param["dtype"]))
+            else np.zeros([evaluate(size, sizes) for size in param["shape"]], numpy_type(param["dtype"]))
             for param in plan["params"]
         ], sizes
     except ValueError as error:
@@ -103,8 +97,6 @@ def run_function(function: Function, inputs: Mapping[str, Array], target: str) -
     try:
         arrays, sizes = _arguments(function, program, inputs)
         if device is None:
-            from loomtune.compiler.emulator import emulate
-
             emulate(program, arrays, sizes)
         else:
             run_built(device, build.compile_draft(build.draft(program, machine, function), machine), arrays, sizes)

@@ -1,4 +1,4 @@
-"""Operators as a PyTorch user would write them, at any size. A row gets the first whose results match its own."""
+"""Operators as a PyTorch user would write them, at any size. A row gets the one whose results match its own."""
 
 import torch
 from torch.nn import functional

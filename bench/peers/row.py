@@ -55,12 +55,9 @@ def _results(value: Any) -> Tensors:
     return list(value) if isinstance(value, tuple | list) else [value]
 
 
-def _agree(ours: Tensors, theirs: Tensors) -> bool:
-    def close(one: torch.Tensor, other: torch.Tensor) -> bool:
-        one, other = one.flatten().float(), other.flatten().float()
-        return bool((one - other).norm() <= _AGREEMENT * one.norm())
-
-    return len(ours) == len(theirs) and all(map(close, ours, theirs))
+def _difference(ours: Tensors, theirs: Tensors) -> float:
+    pairs = ((one.flatten().float(), other.flatten().float()) for one, other in zip(ours, theirs, strict=True))
+    return max(float(((one - other).norm() / one.norm()).nan_to_num(1)) for one, other in pairs)
 
 
 class Row:
@@ -94,32 +91,34 @@ class Row:
         call = self._program.bind([*(tensor.data_ptr() for tensor in operands), *self._addresses])
         return call if self._device == "cpu" else lambda: call(torch.cuda.current_stream().cuda_stream)
 
-    def _candidates(self, inputs: Tensors, outputs: Tensors) -> Iterator[tuple[str, Callable[..., Any]]]:
-        """The board's own peer file, then the idioms whose shapes fit, then the IR itself."""
+    def _peer(self, inputs: Tensors, outputs: Tensors) -> tuple[str, Callable[..., Any]]:
+        """The board's own peer file, or else the idiom whose results are closest, or else the IR itself."""
         if (file := self._path.parent / "peers" / self._path.name).exists():
-            yield "peer file", runpy.run_path(str(file))["peer"]
-            return
+            return "peer file", runpy.run_path(str(file))["peer"]
+        differences = {}
         for name, idiom in IDIOMS.items():
-            shapes = []
+            # Most idioms do not fit these operands at all, which shapes alone show.
             with suppress(Exception):
                 shapes = [each.squeeze().shape for each in _results(idiom(*(tensor.to("meta") for tensor in inputs)))]
-            if shapes == [output.squeeze().shape for output in outputs]:
-                yield name, idiom
-        yield "translated", translate(self._function, self._device)
+                if shapes == [output.squeeze().shape for output in outputs]:
+                    differences[name] = _difference(outputs, _results(idiom(*inputs)))
+        if differences and differences[name := min(differences, key=differences.__getitem__)] <= _AGREEMENT:
+            return name, IDIOMS[name]
+        return "translated", translate(self._function, self._device)
 
     def prepare(self, modes: Sequence[str]) -> dict[str, Any]:
+        # Meta kernels and the context load slowly, and need not do so one process at a time.
+        operands = self._operands()
+        with suppress(Exception):
+            operands[0].to("meta").float().softmax(-1)
         with _alone():
-            operands = self._operands()
             inputs = [tensor.clone() for tensor in self._inputs(operands)]
             self._ours(operands)()
-        outputs = [tensor for tensor, is_output in zip(operands, self._is_output, strict=True) if is_output]
-        for name, peer in self._candidates(inputs, outputs):  # noqa: B007
-            with _alone():
-                if _agree(outputs, _results(peer(*inputs))):
-                    break
-        else:
-            return {"peer_error": f"the winner's results differ from PyTorch's ({name})"}
-        report: dict[str, Any] = {"peer": name}
+            outputs = [tensor for tensor, is_output in zip(operands, self._is_output, strict=True) if is_output]
+            name, peer = self._peer(inputs, outputs)
+            if (difference := _difference(outputs, _results(peer(*inputs)))) > _AGREEMENT:
+                return {"peer_error": f"the winner's results differ from PyTorch's ({name}) by {difference:.0%}"}
+        report: dict[str, Any] = {"peer": name, "peer_difference": difference}
         for mode in modes:
             start = time.perf_counter()
             try:

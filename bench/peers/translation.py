@@ -92,7 +92,9 @@ def _assignment(nest: Nest | None, names: dict[Buffer, str], device: str) -> str
         raise NotImplementedError("only blocks with one store to a whole buffer are translated: give a peer file")
     op, term = "add", store.value
     if any(axis.kind == REDUCE for axis in nest.block.axes):
-        op, term = next((op, found[0][1]) for op in _REDUCTIONS if (found := updates_of(nest.block, op)))
+        if not (found := [(op, update[1]) for op in _REDUCTIONS for update in updates_of(nest.block, op)]):
+            raise NotImplementedError("only sums, maxima and minima are translated: give a peer file")
+        op, term = found[0]
     block, buffer = _Block(nest, names, device), store.target.buffer
     kept = [index for index in store.target.args if index in block.axes]
     is_reduction = math.prod(axis.high + 1 for axis in block.axes) > buffer.size.high

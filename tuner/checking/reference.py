@@ -129,7 +129,7 @@ class _Rewrite:
     def _let(self, stmt: Let) -> Iterator[Stmt]:
         result = self._analysis.of(stmt.value)
         var = Var(stmt.var.name, dtype=self._analysis.wide) if stmt.var.dtype in FLOATS else stmt.var
-        error = result.error and Var(f"{var.name}_error", dtype=self._analysis.wide)
+        error = None if result.error is None else Var(f"{var.name}_error", dtype=self._analysis.wide)
         self._analysis.name(stmt.var, Bounded(var, error, result.is_whole))
         yield Let(var, result.value)
         if error and result.error:

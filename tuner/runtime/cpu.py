@@ -36,7 +36,7 @@ class CpuCall:
         self._sizes = (ctypes.c_int64 * len(sizes))(*sizes)
 
     def rebind(self, pointers: Sequence[int]) -> None:
-        self._pointers[:] = pointers
+        self._pointers[:] = list(pointers)
 
     def __call__(self) -> None:
         self._entry(self._pointers, self._sizes)

@@ -60,7 +60,7 @@ def launch_config(kernel: KernelPlan, grid: int) -> LaunchConfig:
         wanted.append((_COOPERATIVE, (1, 0, 0)))
     elif kernel["overlaps_previous"]:
         wanted.append((_PROGRAMMATIC_STREAM_SERIALIZATION, (1, 0, 0)))
-    attributes = (LaunchAttribute * len(wanted))(*((name, 0, value) for name, value in wanted))
+    attributes = (LaunchAttribute * len(wanted))(*(LaunchAttribute(name, 0, value) for name, value in wanted))
     block = (kernel["threads"], 1, 1)
     return LaunchConfig((grid, 1, 1), block, kernel["shared_bytes"], None, attributes, len(wanted))
 

@@ -40,7 +40,7 @@ class Part:
         self.values = np.zeros((len(options), width))
         self.ranks = np.zeros((len(options), width), np.float32)
         for number, rule in enumerate(self.rule_names):
-            members = np.flatnonzero(self.rules == number)
+            members = np.flatnonzero(self.rules == number).tolist()
             for column, knob in enumerate(self._knobs[rule]):
                 values = [options[member].knobs.get(knob, 0) for member in members]
                 levels, self.ranks[members, column] = np.unique(values, return_inverse=True)
