@@ -91,6 +91,8 @@ _APPROXIMATIONS = {
 }  # fmt: skip
 APPROXIMATED = frozenset(_APPROXIMATIONS)
 
+# Through `memcpy`, gcc would keep a second copy of each accumulator in an integer mode.
+_LOOSE = "typedef $E loose __attribute__((vector_size(sizeof($T)), may_alias, aligned(1)));"
 _BLEND = " return ($T)((m & ($M)a) | (~m & ($M)b));"
 _EACH = "for (int i = 0; i < $lanes; ++i)"
 _HELPERS = {
@@ -117,8 +119,8 @@ _HELPERS = {
     # The second operand if either is NaN, as x86 has it.
     "above": _Helper("$T", "$T a, $T b", "$M m = ($M)(a > b);" + _BLEND),
     "below": _Helper("$T", "$T a, $T b", "$M m = ($M)(a < b);" + _BLEND),
-    "load": _Helper("$T", "const $E *p", "$T a; __builtin_memcpy(&a, p, sizeof a); return a;"),
-    "store": _Helper("void", "$E *p, $T a", "__builtin_memcpy(p, &a, sizeof a);"),
+    "load": _Helper("$T", "const $E *p", f"{_LOOSE} return *(const loose *)p;"),
+    "store": _Helper("void", "$E *p, $T a", f"{_LOOSE} *(loose *)p = a;"),
     "load_where": _Helper("$T", "const $E *p, $int32 m", f"$T a = {{0}}; {_EACH} if (m[i]) a[i] = p[i]; return a;"),
     "store_where": _Helper("void", "$E *p, $int32 m, $T a", f"{_EACH} if (m[i]) p[i] = a[i];"),
     "any": _Helper("int", "$int32 m", f"int found = 0; {_EACH} found |= m[i]; return found;"),

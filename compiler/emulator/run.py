@@ -19,6 +19,10 @@ from loomtune.compiler.ir.kernel import Kernel, Program
 from loomtune.compiler.ir.traverse import expressions, nodes, substitute, walk
 from loomtune.compiler.target import CUDA, Target
 
+# Beyond these a run would take hours, or tens of gigabytes for its records.
+MOST_ELEMENTS = 2**27
+MOST_THREADS = 2**26
+
 
 def emulate(
     program: Program, arrays: Sequence[np.ndarray], sizes: Sequence[int] = (), seed: int = 0, target: Target = CUDA
@@ -36,6 +40,11 @@ def emulate_pes(
 ) -> None:
     """Runs the program on several NVSHMEM processing elements at once, each with its own list of arrays."""
     values = {symbol: int(size) for symbol, size in zip(program.symbols, sizes, strict=True)}
+    elements = sum(_evaluate(buffer.size, values) for buffer in (*program.params, *program.workspace))
+    threads = sum(_evaluate(kernel.grid, values) * kernel.threads for kernel in program.kernels)
+    for what, count, most in (("elements", elements, MOST_ELEMENTS), ("threads", threads, MOST_THREADS)):
+        if count * len(arrays) > most:
+            raise RefusalError(f"the emulator takes at most {most} {what}, not {count * len(arrays)}", code="too_large")
     pes = [_memories(program, each, values) for each in arrays]
     random = Random(seed)
     with np.errstate(all="ignore"):

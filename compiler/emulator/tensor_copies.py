@@ -18,8 +18,8 @@ _TMA_LOAD = "tma_load"
 
 def swizzled(addresses: np.ndarray, swizzle_bytes: int) -> np.ndarray:
     """The bits of a shared address from 7 up flip those from 4 up."""
-    flips: np.ndarray = (addresses >> 7 & max(swizzle_bytes // 16 - 1, 0)) << 4
-    return addresses ^ flips
+    flipped: np.ndarray = addresses ^ (addresses >> 7 & max(swizzle_bytes // 16 - 1, 0)) << 4
+    return flipped
 
 
 @model("fence_async")

@@ -59,7 +59,7 @@ class WebGpuDevice(Device):
         self._device = open_adapter(adapter)
         self._queue = self._device.queue
         self._limits = self._device.limits
-        self._caps_loops = "llvmpipe" in adapter.info["device"]
+        self._is_llvmpipe = "llvmpipe" in adapter.info["device"]
         # Every dispatch may write this, which also keeps wgpu from overlapping them.
         self._status = self.allocate(16)
         self._is_unchecked = False
@@ -127,7 +127,7 @@ class WebGpuDevice(Device):
         most = self._limits["max-storage-buffers-per-shader-stage"] - 1
         if (needed := max(map(len, interface["bindings"]), default=0)) > most:
             raise RefusalError(f"a kernel uses {needed} buffers, and this WebGPU adapter binds {most}", code="launch")
-        if self._caps_loops:
+        if self._is_llvmpipe:
             source = source.replace(END_OF_KERNEL, _LOOP_CHECK) + _STATUS.format(binding=sizes + 1)
         module = device.create_shader_module(code=source)
         program = _Program(plan, interface, [], [])
@@ -141,7 +141,31 @@ class WebGpuDevice(Device):
             layout = device.create_pipeline_layout(bind_group_layouts=program.layouts[-1:])
             stage = {"module": module, "entry_point": kernel["name"]}
             program.pipelines.append(device.create_compute_pipeline(layout=layout, compute=stage))
+        if self._is_llvmpipe:
+            self._compile_now(program, sizes)
         return program
+
+    def _compile_now(self, program: _Program, buffers: int) -> None:
+        """The software renderer compiles at the first dispatch, which would pass for a kernel that hangs."""
+        zeros = self._device.create_buffer(size=16, usage=_USAGE.STORAGE | _USAGE.UNIFORM | _USAGE.INDIRECT)
+        encoder = self._device.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        for number, used in enumerate(program.interface["bindings"]):
+            stand_ins = {place: self._status if is_written else zeros for place, is_written in used}
+            compute.set_pipeline(program.pipelines[number])
+            compute.set_bind_group(0, self._bind_group(program.layouts[number], stand_ins | {buffers: zeros}))
+            compute.dispatch_workgroups_indirect(zeros, 0)
+        compute.end()
+        self._queue.submit([encoder.finish()])
+        self.synchronize()
+
+    def _bind_group(self, layout: Any, buffers: dict[int, Any]) -> Any:
+        """The status follows the sizes, which come last."""
+        entries = [
+            {"binding": place, "resource": {"buffer": buffer}}
+            for place, buffer in (buffers | {max(buffers) + 1: self._status}).items()
+        ]
+        return self._device.create_bind_group(layout=layout, entries=entries)
 
     def unload(self, program: _Program) -> None:
         program.pipelines.clear()
@@ -151,14 +175,13 @@ class WebGpuDevice(Device):
             raise RefusalError("at these sizes an index may exceed the 32 bits that WebGPU has", code="launch")
         words = np.zeros(padded(4 * len(sizes)) // 4, np.int32)
         words[: len(sizes)] = sizes
-        buffers = [*memories, self._device.create_buffer_with_data(data=words, usage=_USAGE.UNIFORM), self._status]
+        uniform = {len(memories): self._device.create_buffer_with_data(data=words, usage=_USAGE.UNIFORM)}
         dispatches = []
         for number, kernel in enumerate(program.plan["kernels"]):
             if (grid := evaluate(kernel["grid"], sizes)) <= 0:
                 continue
-            places = [*(place for place, _ in program.interface["bindings"][number]), len(memories), len(memories) + 1]
-            entries = [{"binding": place, "resource": {"buffer": buffers[place]}} for place in places]
-            bindings = self._device.create_bind_group(layout=program.layouts[number], entries=entries)
+            used = {place: memories[place] for place, _ in program.interface["bindings"][number]}
+            bindings = self._bind_group(program.layouts[number], used | uniform)
             rows = -(-grid // LONGEST_ROW)
             dispatches.append(_Dispatch(program.pipelines[number], bindings, (-(-grid // rows), rows)))
         return dispatches
@@ -172,7 +195,7 @@ class WebGpuDevice(Device):
             compute.set_bind_group(0, bindings)
             compute.dispatch_workgroups(*grid)
         compute.end()
-        self._is_unchecked = self._caps_loops
+        self._is_unchecked = self._is_llvmpipe
 
     def launch(self, call: list[_Dispatch]) -> None:
         self._encode(encoder := self._device.create_command_encoder(), [call])

@@ -9,6 +9,7 @@ from loomtune.compiler.emulator import emulate
 from loomtune.compiler.emulator.arithmetic import is_arithmetic
 from loomtune.compiler.emulator.memory import numpy_type
 from loomtune.compiler.emulator.models import MODELS
+from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Buffer, Const, For, If, Var
 from loomtune.compiler.ir.build import call, cast, eq, lt
 from loomtune.compiler.ir.intrinsics import INTRINSICS
@@ -110,6 +111,13 @@ def test_symbolic_grid_and_strided_array():
     emulate(program, [array[::2]], [7])
     emulate(program, [array[:0]], [0])
     assert list(array) == [1, 0] * 7
+
+
+def test_limits():
+    with pytest.raises(RefusalError, match="threads"):
+        emulate(Grid(2**20, 1024).program([]), [])
+    with pytest.raises(RefusalError, match="elements"):
+        emulate(Grid(1, 1).program([], workspace=[Buffer("huge", [2**36], "int8")]), [])
 
 
 def test_every_intrinsic_has_a_model():
