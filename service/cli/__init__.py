@@ -9,8 +9,7 @@ from typing import NoReturn
 import typer
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.service.cli import display, jobs, kernels, operations, tuning
-from loomtune.service.export import command as export
+from loomtune.service.cli import display, export, jobs, kernels, metaschedule, operations, tuning
 
 app = typer.Typer(
     help="Tunes tensor programs into fast, verified GPU and CPU kernels.",
@@ -19,8 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (tuning.commands, kernels.commands, operations.commands, jobs.commands, export.commands):
-    app.add_typer(commands)
+for module in (tuning, kernels, export, metaschedule, operations, jobs):
+    app.add_typer(module.commands)
 
 
 def _leave(message: object, status: int) -> NoReturn:
