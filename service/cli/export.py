@@ -1,0 +1,106 @@
+"""`loomtune export`."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.service.cli import display
+from loomtune.service.cli.options import (
+    AsJson,
+    DeviceModel,
+    FunctionName,
+    ModulePath,
+    Shapes,
+    TargetName,
+    note,
+    read_text,
+)
+
+if TYPE_CHECKING:
+    from loomtune.service.export.request import ExportRequest, Format
+    from loomtune.service.models import Best
+
+commands = typer.Typer()
+
+
+def _fetch(request: ExportRequest, forms: list[Format]) -> tuple[Best, list[str]]:
+    """A server builds the files itself, with the compiler that its records were measured with."""
+    from loomtune.service.backend import open_backend
+    from loomtune.service.export import export
+    from loomtune.service.settings import load_settings
+
+    if not (settings := load_settings()).server:
+        with open_backend(settings) as backend:
+            best = backend.best(request)
+        return best, [export(best, form, request.name) for form in forms]
+    from loomtune.service.client import Client
+
+    with closing(Client(settings.server, settings.token)) as client:
+        best = client.best(request)
+        same = {"target": best.target, "device": best.device}
+        return best, [client.export(request.model_copy(update={"format": form, **same})) for form in forms]
+
+
+def _require_replaceable(paths: list[Path], module: Path) -> None:
+    from loomtune.service.export.request import HEADER_MARK
+
+    if not paths[0].parent.is_dir():
+        raise RefusalError(f"cannot write {paths[0]}: there is no folder {paths[0].parent}")
+    if any(path.exists() and module.exists() and path.samefile(module) for path in paths):
+        raise RefusalError(f"that would overwrite the module {module}: give -o another name")
+    for header in paths[1:]:
+        if header == paths[0]:
+            raise RefusalError(f"-o names the source, and the header is written beside it: {header} cannot be both")
+        if header.exists() and not header.read_bytes().startswith(HEADER_MARK.encode()):
+            raise RefusalError(f"the header would overwrite {header}, which is no export: give -o another name")
+
+
+@commands.command()
+def export(
+    module: ModulePath,
+    form: Annotated[
+        Literal["python", "cuda", "c", "trace", "trace-json"],
+        typer.Option("--format", help="cuda and c also write a header. A trace is JSON if PATH ends in .json."),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="PATH", help="A file, a folder, or - for standard output.")
+    ],
+    target: TargetName = None,
+    function: FunctionName = None,
+    shape: Shapes = None,
+    device: DeviceModel = None,
+    name: Annotated[str | None, typer.Option(help="What names in C begin with. The default is the file's.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the best kernel as a file that needs no Loomtune."""
+    from loomtune.service.export.request import SUFFIXES, TARGET_OF, ExportRequest, c_name
+    from loomtune.service.models import validated
+
+    forms: list[Format] = ["trace-json" if form == "trace" and output.suffix == ".json" else form]
+    if output.is_dir():
+        output /= f"{name or c_name(function or module.stem)}{'_tuned' * (form == 'python')}{SUFFIXES[forms[0]]}"
+    paths = [] if str(output) == "-" else [output]
+    if paths and form in TARGET_OF:
+        forms.append("header")
+        paths.append(output.with_suffix(SUFFIXES["header"]))
+        name = name or c_name(output.stem)
+    what = {"module": read_text(module), "function": function, "shape": shape, "target": target, "device": device}
+    request = validated(ExportRequest, {**what, "format": forms[0], "name": name})
+    if paths:
+        _require_replaceable(paths, module)
+    best, texts = _fetch(request, forms)
+    if not all(entry.is_final for entry in best.dispatch):
+        note("note: this is the best so far of a search that has not finished")
+    if not paths:
+        return print(texts[0], end="")
+    for path, text in zip(paths, texts, strict=True):
+        path.write_text(text, encoding="utf-8")
+    if as_json:
+        return display.print_json({"files": paths, "best": best})
+    measured = f"{display.duration(best.latency_us)} for {best.target} on {best.device}"
+    note(display.printable(f"wrote {' and '.join(map(str, paths))}: {measured}"))

@@ -1,0 +1,133 @@
+"""Finds where a tensor's elements are, without copying them and without importing the library that made it."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+# Shape, dtype, device, whether it is dense and row-major, and whether it may be written. Each part is the library's own
+# hashable object, which is put into words only the first time that it is seen.
+Layout = tuple[Sequence[int], object, object, bool, bool]
+# From a tensor and the stream that will use it: its address, its layout, and what keeps that address valid.
+Reader = Callable[[Any, int], tuple[int, Layout, object]]
+
+_LEGACY_DEFAULT_STREAM = 1
+_DLPACK_CPU, _DLPACK_CUDA = (1, 3), (2, 13)
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _DLManagedTensorVersioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
+# Prototypes of our own, because the functions of `ctypes.pythonapi` are shared with every other library.
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    dense = 1
+    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if extent != 1 and stride != dense:
+            return 0 in shape
+        dense *= extent
+    return True
+
+
+def _read_dlpack(tensor: Any, stream: int) -> tuple[int, Layout, object]:
+    """The capsule is only borrowed, so it releases the tensor itself when the call ends."""
+    kind, ordinal = tensor.__dlpack_device__()
+    # The producer makes this stream wait for its own work on the tensor.
+    wanted = (stream or _LEGACY_DEFAULT_STREAM) if kind in _DLPACK_CUDA else None
+    try:
+        capsule = tensor.__dlpack__(stream=wanted, max_version=(1, 0))
+    except TypeError:
+        capsule = tensor.__dlpack__(stream=wanted)
+    name = _capsule_name(capsule)
+    if name == b"dltensor_versioned":
+        managed = _DLManagedTensorVersioned.from_address(_capsule_pointer(capsule, name))
+        # The flags mark a tensor that is read-only, or a copy whose changes would be lost.
+        found, is_writable = managed.tensor, not managed.flags
+    else:
+        found, is_writable = _DLTensor.from_address(_capsule_pointer(capsule, name)), True
+    shape = tuple(found.shape[: found.ndim])
+    dtype = f"{_DLPACK_KINDS.get(found.code, 'unknown')}{found.bits * found.lanes}".replace("bool8", "bool")
+    device = "cpu" if kind in _DLPACK_CPU else f"cuda:{ordinal}" if kind in _DLPACK_CUDA else f"DLPack device {kind:d}"
+    is_dense = found.lanes == 1 and (not found.strides or _is_dense(shape, found.strides[: found.ndim]))
+    return found.data + found.byte_offset, (shape, dtype, device, is_dense, is_writable), capsule
+
+
+def _read_torch(tensor: Any, stream: int) -> tuple[int, Layout, object]:
+    # A view that is negated lazily does not hold its values.
+    is_dense = tensor.is_contiguous() and not tensor.is_neg()
+    return tensor.data_ptr(), (tensor.shape, tensor.dtype, tensor.device, is_dense, True), None
+
+
+def _read_cupy(array: Any, stream: int) -> tuple[int, Layout, object]:
+    return array.data.ptr, (array.shape, array.dtype, f"cuda:{array.device.id}", array.flags.c_contiguous, True), None
+
+
+def _read_numpy(array: Any, stream: int) -> tuple[int, Layout, object]:
+    flags = array.flags
+    return array.ctypes.data, (array.shape, array.dtype, "cpu", flags.c_contiguous, flags.writeable), None
+
+
+def _torch_stream(tensor: Any) -> int:
+    # `torch.cuda.current_stream` builds an object, which takes longer than all the checks together.
+    return sys.modules["torch"]._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+
+
+def _cupy_stream(array: Any) -> int:
+    return int(sys.modules["cupy"].cuda.get_current_stream(array.device.id).ptr)
+
+
+_LIBRARIES: dict[tuple[str, str], tuple[Reader, Callable[[Any], int] | None]] = {
+    ("torch", "Tensor"): (_read_torch, _torch_stream),
+    ("cupy", "ndarray"): (_read_cupy, _cupy_stream),
+    ("numpy", "ndarray"): (_read_numpy, None),
+}
+
+
+@functools.lru_cache(maxsize=64)
+def readers_of(*types: type) -> tuple[list[Reader], Callable[[Sequence[Any]], int]]:
+    """A reader for each type, and how to find the current stream of the first library that has one.
+
+    Tensors of any other library go through DLPack, which orders them with that stream.
+    """
+    readers: list[Reader] = []
+    leader, first = None, 0
+    for position, kind in enumerate(types):
+        reader: Reader = _read_dlpack
+        for (module, name), (direct, stream_of) in _LIBRARIES.items():
+            if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+                if stream_of and not leader:
+                    leader, first = stream_of, position
+                reader = direct if stream_of in (None, leader) else _read_dlpack
+        if reader is _read_dlpack and not hasattr(kind, "__dlpack__"):
+            raise TypeError(f"argument {position + 1} is a {kind.__name__}, not a tensor with __dlpack__")
+        readers.append(reader)
+    return readers, lambda tensors: leader(tensors[first]) if leader else 0

@@ -1,0 +1,216 @@
+"""A tuned kernel as CUDA or C source, with a launcher that C can call."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from importlib.resources import files
+from string import Template
+
+from loomtune.service.export.launcher.checks import LARGEST_SYMBOL
+from loomtune.service.export.request import HEADER_MARK, c_name
+from loomtune.service.export.variants import Drafts, comment, spelled, summary
+from loomtune.tuner import nvshmem, toolchain
+from loomtune.tuner.runtime.plan import KernelPlan, Plan, Size
+
+# C has no portable half-precision types, so those are passed as untyped memory.
+_TYPES = {"float32": "float", "float64": "double", "float16": "void", "bfloat16": "void", "bool": "uint8_t"}
+_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+_SWIZZLES = {32: "32B", 64: "64B", 128: "128B"}
+_INCLUDE = re.compile(r"(?m)^#include .*\n")
+_TRY = "#define TRY(call) do { int status_ = (int)(call); if (status_) return status_; } while (0)\n"
+
+
+def _listed(values: Iterable[object]) -> str:
+    return ", ".join(map(str, values))
+
+
+def _distinct(names: Iterable[str], prefix: str) -> list[str]:
+    """The prefix keeps users' names apart from C's keywords, the headers' macros and our own."""
+    found: list[str] = []
+    for name in names:
+        found.append(plain if (plain := prefix + c_name(name)) not in found else f"{plain}_{len(found)}_")
+    return found
+
+
+class Launcher:
+    """Writes `NAME_launch` and what goes with it. The source holds the header's text, so it builds alone."""
+
+    def __init__(self, drafts: Drafts, name: str) -> None:
+        self._drafts, self._name, self._plan = drafts, name, drafts.plan
+        self._is_gpu = drafts.target.is_gpu
+        self._pointers = _distinct((param["name"] for param in self._plan["params"]), "p_")
+        self._symbols = _distinct(self._plan["symbols"], "n_")
+
+    def header(self) -> str:
+        if self._is_gpu:
+            advice = [
+                f"Launches on the stream. Each pointer is to the current card's memory, aligned to {self._alignment}.",
+                "It waits for the stream only if the function takes indices from its data, and never in a capture.",
+            ]
+            checked = "After synchronizing with a graph's replay: whether an index taken from the data was out of range."
+            check = f"\n{comment('//', [checked])}int {self._name}_check({self._name}_state *state);\n"
+        else:
+            advice, check = ["Returns when the outputs are written."], ""
+        return self._filled(
+            "header.h",
+            comment=f"{HEADER_MARK}\n{comment('//', summary(self._drafts))}",
+            includes="#include <cuda_runtime_api.h>\n" if self._is_gpu else "",
+            owner="stream or graph that may run at the same time" if self._is_gpu else "thread",
+            launch_comment=comment("//", advice).rstrip(),
+            parameters=self._parameters(),
+            check=check,
+        )
+
+    def source(self) -> str:
+        drafts = self._drafts
+        includes = ["#include <stdlib.h>\n", "#include <cuda.h>\n" if self._is_gpu else "#include <string.h>\n"]
+        includes += dict.fromkeys(line for built in drafts.built for line in _INCLUDE.findall(built.source))
+        digests = list(dict.fromkeys(built.digest for built in drafts.built))
+        distinct = [next(built for built in drafts.built if built.digest == digest) for digest in digests]
+        return "\n".join(
+            [
+                comment("//", [f"Build with: {self._command()}"]) + self.header(),
+                "".join(includes),
+                self._requirements(),
+                *(self._kernels(number, built.source) for number, built in enumerate(distinct)),
+                _TRY,
+                self._common(),
+                *(self._variant(number, built.plan) for number, built in enumerate(distinct)),
+                self._entry([digests.index(built.digest) for built in drafts.built]),
+            ]
+        )
+
+    @property
+    def _alignment(self) -> str:
+        return f"{max(self._drafts.alignments)} bytes"
+
+    @property
+    def _architecture(self) -> str:
+        return toolchain.nvrtc_options(self._drafts.target)[0].rpartition("sm_")[2]
+
+    def _filled(self, template: str, **values: object) -> str:
+        text = (files("loomtune.service.export") / "templates" / template).read_text("utf-8")
+        return Template(text).substitute(name=self._name, symbol_count=len(self._symbols), **values)
+
+    def _command(self) -> str:
+        if not self._is_gpu:
+            return f"gcc {' '.join(toolchain.c_flags())} -c FILE, and link with -fopenmp -lm"
+        command = f"nvcc -std=c++17 -gencode arch=compute_{self._architecture},code=sm_{self._architecture} -c FILE"
+        if any(nvshmem.is_needed(built.source) for built in self._drafts.built):
+            return f"{command} -rdc=true, and link with NVSHMEM, which the caller initialises"
+        return command
+
+    def _requirements(self) -> str:
+        if self._is_gpu:
+            lowest = self._drafts.target.capability * 10
+            message = f"These kernels are for sm_{self._architecture}. Build with: {self._command()}"
+            quiet = "#pragma nv_diag_suppress 177, 550\n"
+            return f'#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < {lowest}\n#error "{message}"\n#endif\n{quiet}'
+        ignored = ("psabi", "unknown-pragmas", "parentheses", "unused", "unused-function", "unused-variable")
+        return "".join(f'#pragma GCC diagnostic ignored "-W{warning}"\n' for warning in ignored)
+
+    def _parameters(self) -> str:
+        parameters = [f"{self._name}_state *state"]
+        for param, name in zip(self._plan["params"], self._pointers, strict=True):
+            kind = _TYPES.get(param["dtype"], f"{param['dtype']}_t")
+            parameters.append(f"{'' if param['is_written'] else 'const '}{kind} *{name}")
+        parameters += [f"int64_t {name}" for name in self._symbols]
+        return _listed(parameters + ["cudaStream_t stream"] * self._is_gpu)
+
+    def _size(self, size: Size) -> str:
+        return spelled(size, [f"sizes[{at}]" for at in range(len(self._symbols))], "size_")
+
+    def _kernels(self, number: int, source: str) -> str:
+        """With names that neither another variant nor another export in the same program can clash with."""
+        if self._is_gpu:
+            body = _INCLUDE.sub("", source).replace('extern "C" __global__', "static __global__")
+            return f"namespace {self._name}_variant{number} {{\n{body}}}\n"
+        body = source.replace("void loomtune_call(", "static void lt_call(")
+        return re.sub(r"\b(?=(?:lt|part)_|(?:b?float|u?int|bool)\d*x\d+\b)", f"variant{number}_", body)
+
+    def _common(self) -> str:
+        params = self._plan["params"]
+        lengths = [
+            " * ".join([f"{size}.0", *map(self._size, param["shape"])])
+            for param, size in zip(params, self._drafts.element_bytes, strict=True)
+        ]
+        return self._filled(
+            "common.c",
+            alignments=_listed(self._drafts.alignments),
+            is_written=_listed(int(param["is_written"]) for param in params),
+            lengths=_listed(lengths),
+            param_count=len(params),
+            largest_symbol=LARGEST_SYMBOL,
+            allocate=self._filled("cuda.cu" if self._is_gpu else "cpu.c"),
+        )
+
+    def _variant(self, number: int, plan: Plan) -> str:
+        first, workspace, fault = len(plan["params"]), plan["workspace"], plan["fault"]
+        lines = ["(void)state;"] if not workspace else []
+        if workspace:
+            lines += [
+                f"const int64_t lengths[] = {{{_listed(self._size(each['nbytes']) for each in workspace)}}};",
+                f"const int is_zeroed[] = {{{_listed(int(each['is_zeroed']) for each in workspace)}}};",
+                f"TRY(place_workspace(state, buffers + {first}, {len(workspace)}, lengths, is_zeroed));",
+            ]
+        if not self._is_gpu:
+            lines.append(f"variant{number}_lt_call(buffers, sizes);")
+            lines.append("return LOOMTUNE_OK;" if fault is None else f"return take_fault(buffers[{first + fault}]);")
+        else:
+            if fault is not None:
+                lines.append(f"TRY(place_fault_word(state, buffers + {first + fault}));")
+            for kernel in plan["kernels"]:
+                launch = self._launch(f"{self._name}_variant{number}", kernel, first + len(workspace))
+                lines += ["{", *(f"  {line}" for line in launch), "}"]
+            lines.append("return LOOMTUNE_OK;" if fault is None else "return await_fault(state, stream);")
+        parameters = f"{self._name}_state *state, void **buffers, int64_t *sizes{', cudaStream_t stream' * self._is_gpu}"
+        return _function(f"static int run_variant{number}({parameters})", lines)
+
+    def _launch(self, namespace: str, kernel: KernelPlan, buffer_count: int) -> list[str]:
+        lines = []
+        arguments = [f"buffers + {at}" for at in range(buffer_count)]
+        arguments += [f"sizes + {at}" for at in range(len(self._symbols))]
+        for at, each in enumerate(kernel["tensor_maps"]):
+            kind = f"CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[each['element_bytes']]}"
+            swizzle = f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES.get(each['swizzle_bytes'], 'NONE')}"
+            lines += [
+                f"alignas(128) CUtensorMap map{at};",
+                f"const cuuint64_t extents{at}[] = {{{_listed(each['extents'])}}};",
+                f"const cuuint64_t strides{at}[] = {{{_listed(each['strides'] or [0])}}};",
+                f"const cuuint32_t box{at}[] = {{{_listed(each['box'])}}};",
+                f"TRY(encode_map(&map{at}, buffers[{each['buffer']}], {kind}, {len(each['box'])},",
+                f"               extents{at}, strides{at}, box{at}, {swizzle}));",
+            ]
+            arguments.append(f"&map{at}")
+        shape = [self._size(kernel["grid"]), kernel["threads"], kernel["cluster"], kernel["shared_bytes"]]
+        modes = [str(kernel["is_cooperative"]).lower(), str(kernel["overlaps_previous"]).lower()]
+        return [
+            *lines,
+            f"void *arguments[] = {{{_listed(arguments)}}};",
+            f"TRY(launch_kernel((const void *){namespace}::{kernel['name']}, {_listed(shape + modes)},",
+            "                  arguments, stream));",
+        ]
+
+    def _entry(self, variant_of_sample: list[int]) -> str:
+        count = len(self._pointers) + max(len(built.plan["workspace"]) for built in self._drafts.built)
+        arguments = f"(state, buffers, sizes{', stream' * self._is_gpu});"
+        lines = [
+            f"void *buffers[{count}] = {{{_listed(f'(void *){name}' for name in self._pointers)}}};",
+            f"int64_t sizes[] = {{{_listed(self._symbols or [0])}}};",
+            "if (!state) return LOOMTUNE_BAD_POINTER;",
+            "TRY(check_arguments(buffers, sizes));",
+        ]
+        nearest = ""
+        if any(variant_of_sample):
+            samples = _listed(f"{{{_listed(sample)}}}" for sample in self._drafts.samples)
+            nearest = self._filled("nearest.c", samples=samples, variant_count=len(variant_of_sample)) + "\n"
+            lines.append("switch (nearest_variant(sizes)) {")
+            lines += [f"  case {at}: return run_variant{n}{arguments}" for at, n in enumerate(variant_of_sample) if n]
+            lines.append("}")
+        lines.append(f"return run_variant0{arguments}")
+        return nearest + _function(f"int {self._name}_launch({self._parameters()})", lines)
+
+
+def _function(head: str, lines: list[str]) -> str:
+    return head + " {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"

@@ -1,0 +1,102 @@
+// Allows this thread the calls that would otherwise end any graph capture under way.
+struct BesideCapture {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode); }
+  ~BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode); }
+};
+
+// Zeroed at once and on a stream of its own, so that a graph is left with nothing but the kernels.
+static inline int allocate_workspace(struct ${name}_workspace *workspace) {
+  BesideCapture relaxed;
+  cudaStream_t stream;
+  TRY(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  cudaError_t status = cudaMalloc((void **)&workspace->memory, (size_t)(workspace->zeroed + workspace->scratch));
+  if (!status) status = cudaMemsetAsync(workspace->memory, 0, (size_t)workspace->zeroed, stream);
+  if (!status) status = cudaStreamSynchronize(stream);
+  if (status) cudaFree(workspace->memory);
+  cudaStreamDestroy(stream);
+  return status;
+}
+
+static void free_workspace(struct ${name}_workspace *workspace) { cudaFree(workspace->memory); }
+
+static void free_fault_word(int32_t *word) {
+  if (word) cudaFreeHost(word);
+}
+
+// In host memory that the card can write, so that reading it needs no copy.
+[[maybe_unused]] static int place_fault_word(${name}_state *state, void **buffer) {
+  if (!state->fault) {
+    BesideCapture relaxed;
+    TRY(cudaHostAlloc((void **)&state->fault, sizeof(int32_t), cudaHostAllocPortable | cudaHostAllocMapped));
+    *state->fault = 0;
+  }
+  *buffer = state->fault;
+  return LOOMTUNE_OK;
+}
+
+int ${name}_check(${name}_state *state) {
+  if (!state->fault || !*(volatile int32_t *)state->fault) return LOOMTUNE_OK;
+  *state->fault = 0;
+  return LOOMTUNE_INDEX_OUT_OF_RANGE;
+}
+
+[[maybe_unused]] static int await_fault(${name}_state *state, cudaStream_t stream) {
+  cudaStreamCaptureStatus capture;
+  TRY(cudaStreamIsCapturing(stream, &capture));
+  if (capture != cudaStreamCaptureStatusNone) return LOOMTUNE_OK;
+  TRY(cudaStreamSynchronize(stream));
+  return ${name}_check(state);
+}
+
+// The encoder is the driver's. Asking the runtime for it spares linking with -lcuda.
+[[maybe_unused]] static int encode_map(CUtensorMap *map, void *buffer, CUtensorMapDataType type, unsigned rank,
+                                       const cuuint64_t *extents, const cuuint64_t *strides, const cuuint32_t *box,
+                                       CUtensorMapSwizzle swizzle) {
+  static void *const encoder = [] {
+    void *found = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault, nullptr);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault, nullptr);
+#endif
+    return found;
+  }();
+  if (!encoder) return cudaErrorInsufficientDriver;
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  // The driver numbers its errors as the runtime does.
+  return ((decltype(&cuTensorMapEncodeTiled))encoder)(map, type, rank, buffer, extents, strides, box, steps,
+                                                      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+static int launch_kernel(const void *kernel, int64_t grid, unsigned threads, unsigned cluster, int shared_bytes,
+                         bool is_cooperative, bool overlaps_previous, void **arguments, cudaStream_t stream) {
+  if (grid <= 0) return LOOMTUNE_OK;
+  if (grid > INT32_MAX) return LOOMTUNE_BAD_SIZE;
+  // These are settings of the current card, which may differ from one call to the next.
+  if (shared_bytes > 48 * 1024)
+    TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  if (cluster > 8) TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  cudaLaunchAttribute attributes[2] = {}, *next = attributes;
+  if (cluster > 1) {
+    next->id = cudaLaunchAttributeClusterDimension;
+    next++->val.clusterDim = {cluster, 1, 1};
+  }
+  if (is_cooperative) {
+    next->id = cudaLaunchAttributeCooperative;
+    next++->val.cooperative = 1;
+  } else if (overlaps_previous) {
+    next->id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    next++->val.programmaticStreamSerializationAllowed = 1;
+  }
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3((unsigned)grid);
+  config.blockDim = dim3(threads);
+  config.dynamicSmemBytes = (size_t)shared_bytes;
+  config.stream = stream;
+  config.attrs = attributes;
+  config.numAttrs = (unsigned)(next - attributes);
+  return cudaLaunchKernelExC(&config, kernel, arguments);
+}

@@ -1,0 +1,40 @@
+$comment
+#ifndef LOOMTUNE_${name}_H
+#define LOOMTUNE_${name}_H
+
+#include <stddef.h>
+#include <stdint.h>
+$includes
+#ifndef LOOMTUNE_STATUS
+#define LOOMTUNE_STATUS
+// What a launch returns. A positive status is a cudaError_t.
+enum {
+  LOOMTUNE_OK = 0,
+  LOOMTUNE_BAD_SIZE = -1,            // A symbolic size is negative, or too large.
+  LOOMTUNE_BAD_POINTER = -2,         // A pointer is null or not aligned.
+  LOOMTUNE_OVERLAP = -3,             // A buffer that is written shares memory with another.
+  LOOMTUNE_INDEX_OUT_OF_RANGE = -4,  // An index taken from the data was out of range: the outputs are not valid.
+  LOOMTUNE_NO_MEMORY = -5
+};
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Holds the workspace. Start it as {0}, and keep one for each $owner.
+typedef struct ${name}_state {
+  struct ${name}_workspace *workspace;
+  int32_t *fault;
+} ${name}_state;
+
+$launch_comment
+int ${name}_launch($parameters);
+$check
+// Frees what the state holds. Nothing may still be using it.
+void ${name}_release(${name}_state *state);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,95 @@
+"""A best record's dispatch table, lowered again exactly as the search lowered it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from loomtune.compiler import script
+from loomtune.compiler.ir import Function
+from loomtune.compiler.ir.dtypes import size_of
+from loomtune.compiler.ir.kernel import POINTER_ALIGNMENT
+from loomtune.compiler.target import Target
+from loomtune.service.models import Best
+from loomtune.tuner import build
+from loomtune.tuner.runtime.plan import Plan, Size
+
+# C's spelling of each operation in a size. Those that Python and C spell alike also serve people.
+_SPELLINGS = {
+    **{op: f"({{}} {sign} {{}})" for op, sign in {"sub": "-", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}.items()},
+    "and": "({} && {})",
+    "or": "({} || {})",
+    "not": "!{}",
+    "select": "({} ? {} : {})",
+}
+
+
+class Drafts(NamedTuple):
+    best: Best
+    target: Target
+    # For each entry of the dispatch table: the sizes that it was tuned at, and its source and plan.
+    samples: list[list[int]]
+    built: list[build.Built]
+
+    @property
+    def plan(self) -> Plan:
+        """For what all entries share: the name, the parameters and the symbols."""
+        return self.built[0].plan
+
+    @property
+    def element_bytes(self) -> list[int]:
+        return [size_of(param["dtype"]) for param in self.plan["params"]]
+
+    @property
+    def alignments(self) -> list[int]:
+        return [POINTER_ALIGNMENT if self.target.is_gpu else size for size in self.element_bytes]
+
+
+def function_of(best: Best) -> Function:
+    return script.select_function(script.parse(best.script), None)
+
+
+def drafts_of(best: Best) -> Drafts:
+    function, target = function_of(best), Target(**best.machine)
+    samples = [[entry.sizes[symbol.name] for symbol in function.symbols] for entry in best.dispatch]
+    by_schedule = {
+        schedule: build.draft(build.prepare(function, target, schedule), target, function)
+        for schedule in {entry.schedule for entry in best.dispatch}
+    }
+    return Drafts(best, target, samples, [by_schedule[entry.schedule] for entry in best.dispatch])
+
+
+def spelled(size: Size, symbols: Sequence[str], helper_prefix: str = "") -> str:
+    """A size as an expression of C, in which division, remainder, min and max are calls."""
+    if isinstance(size, int):
+        return str(size)
+    op, *operands = size
+    if op == "size":
+        return symbols[operands[0]]
+    if op in ("add", "mul"):
+        sign, neutral = (" + ", 0) if op == "add" else (" * ", 1)
+        terms = [spelled(each, symbols, helper_prefix) for each in operands if each != neutral]
+        return f"({sign.join(terms)})" if terms[1:] else terms[0] if terms else str(neutral)
+    parts = [spelled(each, symbols, helper_prefix) for each in operands]
+    return _SPELLINGS[op].format(*parts) if op in _SPELLINGS else f"{helper_prefix}{op}({', '.join(parts)})"
+
+
+def comment(marker: str, lines: Sequence[str]) -> str:
+    """Names are users' text. Nothing that is left of them can end a comment or continue it on the next line."""
+    harmless = (re.sub(r"[^ -~]|\\|\?(?=\?)", "_", line) for line in lines)
+    return "".join(f"{marker} {line}".rstrip() + "\n" for line in harmless)
+
+
+def summary(drafts: Drafts) -> list[str]:
+    """What was measured, and what each parameter must be."""
+    best, plan = drafts.best, drafts.plan
+    lines = [f"{plan['name']}, tuned on {best.device}:"]
+    for entry in best.dispatch:
+        sizes = ", ".join(f"{name}={size}" for name, size in entry.sizes.items())
+        lines.append(f"  {entry.latency_us:.2f} us{sizes and ' at '}{sizes}")
+    lines.append("Parameters, each dense and row-major:")
+    for param in plan["params"]:
+        shape = ", ".join(spelled(size, plan["symbols"]) for size in param["shape"])
+        lines.append(f"  {param['name']}: {param['dtype']}[{shape}]{', written' * param['is_written']}")
+    return lines
