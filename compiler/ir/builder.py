@@ -318,7 +318,9 @@ class Builder:
     def _axis(self, name: str, kind: str, extent: Expr, value: Expr) -> Var:
         if extent.has_load or extent.high < 0:
             raise RefusalError("the extent of an axis can neither be negative nor read memory")
-        self.frames.header("an axis").axes.append(Axis(var := Var(name, extent), kind, value))
+        axes = self.frames.header("an axis").axes
+        axes.append(Axis(var := Var(name, extent), kind, value))
+        limits.require(len(axes), limits.BLOCK_AXES, "the number of axes in a block")
         return var
 
     def where(self, test: object) -> None:

@@ -89,7 +89,7 @@ def have_iterations(loops: Sequence[Var]) -> list[Expr]:
     return [lt(ZERO, var.extent) for var in loops if var.extent is not None and var.extent.low <= 0]
 
 
-def reduce_loops(leaf: Leaf) -> list[Var]:
+def reduce_loops(leaf: Leaf, gets_init: bool = False) -> list[Var]:
     """The loops that the block reduces over, once it is shown that its initialiser runs first, and only then."""
     block = leaf.stmt
     assert isinstance(block, Block)
@@ -106,11 +106,11 @@ def reduce_loops(leaf: Leaf) -> list[Var]:
     inside = [var for var in loops[depth:] if var not in found]
     if not tells_apart([axis.value for axis in axes_of(block, SPATIAL)], inside, fixed, block.guard):
         raise RefusalError(f"the spatial loops of {leaf} may visit a point twice during its reduction")
-    if block.init is not None:
+    if block.init is not None or gets_init:
         origin = Rewriter(dict.fromkeys(found, ZERO)).expr
         starts = all(origin(value).low == origin(value).high == 0 for value in values)
         if not (starts and prove(origin(block.guard), [spatial_guard(block, moving), *have_iterations(moving)])):
-            raise RefusalError(f"the first iteration of the reduce loops of {leaf} does not run its initialiser")
+            raise RefusalError(f"the first iteration of the reduce loops of {leaf} does not start its reduction")
         if not tells_apart(values, moving, fixed, block.guard):
             raise RefusalError(f"the reduce loops of {leaf} may visit a point twice")
     return found

@@ -9,7 +9,7 @@ from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import NOTHING, TRUE, ZERO, Axis, Block, Var
 from loomtune.compiler.ir.reducers import Reduction, make_stores, make_update, recognise
 from loomtune.compiler.ir.stmt import REDUCE, SPATIAL
-from loomtune.compiler.schedule.blocks import axes_of, domain, fed_by, is_pure, pointwise, reduce_loops
+from loomtune.compiler.schedule.blocks import axes_of, domain, fed_by, is_pure, reduce_loops, require_pointwise
 from loomtune.compiler.schedule.dependence import conflicts
 from loomtune.compiler.schedule.handles import BlockRef
 from loomtune.compiler.schedule.inline import fusable, substituted
@@ -49,7 +49,7 @@ def _with_extra_term(sch: State, producer: Leaf, found: Reduction, leaf: Leaf) -
         reduce_loops(producer)
     except RefusalError:
         return None
-    old, (store, *others) = producer.block, pointwise(leaf.block) or ()
+    old, (store, *others) = producer.block, require_pointwise(leaf)
     spatial = [axis.var for axis in axes_of(old, SPATIAL)]
     reached = solve(values.values(), spatial, condition, list(values))
     if others or store.dtype != target.dtype or not is_pure(leaf.block) or producer.shared_loops(leaf):

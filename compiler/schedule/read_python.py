@@ -164,7 +164,7 @@ class _Reader:
 
     def _subscript(self, items: Sequence[Any], index: ast.expr) -> Any:
         if isinstance(index, ast.Slice):
-            parts = [part and self.value(part) for part in (index.lower, index.upper, index.step)]
+            parts = [None if part is None else self.value(part) for part in (index.lower, index.upper, index.step)]
             if all(isinstance(part, int | None) for part in parts) and parts[2] != 0:
                 return items[slice(*parts)]
         elif isinstance(place := self.value(index), int) and -len(items) <= place < len(items):

@@ -64,7 +64,7 @@ def rfactor(sch: State, loop: LoopHandle, factor_axis: int, combine: str = "laun
     if not leaf.is_block:
         raise RefusalError(f"loop {factored.var} must hold exactly one block and nothing else")
     require_pointwise(leaf)
-    reducing = reduce_loops(leaf)
+    reducing = reduce_loops(leaf, gets_init=True)
     if factored.var not in reducing:
         if factored.var.high > 0 or factored.var in fed_by(leaf.block, SPATIAL):
             raise RefusalError(f"loop {factored.var} is not a reduce loop of {leaf}")

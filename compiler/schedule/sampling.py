@@ -30,7 +30,7 @@ def _decided(
         return written
     if not (legal := choices()):
         raise RefusalError("there is nothing to choose from")
-    return sch.decide(legal, written) if sch.decide else sch.random().choices(legal, weights)[0]  # type: ignore[no-any-return]
+    return sch.decide(legal, written) if sch.decide else sch.random().choices(legal, weights)[0]
 
 
 @primitive()

@@ -167,7 +167,7 @@ def primitive(
             try:
                 if entry.takes_blocks:
                     args, keywords = entry.with_handles(args, keywords, lambda name: _look_up(state, name))
-                state._resolved = resolved = {}
+                state._resolved = resolved = dict[str, Any]()
                 result = run(state, *args, **keywords)
             except (RefusalError, RecursionError) as error:
                 state.function, state._handles = before, handles

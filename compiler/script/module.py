@@ -11,11 +11,12 @@ from typing import Any
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Buffer, Expr, Function, Module, Var
 from loomtune.compiler.ir.builder import Builder
+from loomtune.compiler.ir.construct import limits
 from loomtune.compiler.ir.construct.promote import INDEX_WIDTHS, describe, element_type
 from loomtune.compiler.ir.key import replace_sizes
 from loomtune.compiler.script.declarations import Alias, BufferType
 from loomtune.compiler.script.expressions import PRELUDE
-from loomtune.compiler.script.source import Source, placed, read_source
+from loomtune.compiler.script.source import placed, read_source
 from loomtune.compiler.script.statements import StatementReader
 from loomtune.compiler.script.survey import RETURN, Survey
 from loomtune.compiler.script.values import Enumeration, Handle, Macro, Path, Symbol
@@ -29,7 +30,7 @@ def parse(text: str | bytes, constants: Mapping[str, int] | None = None) -> Modu
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        return _ModuleReader(read_source(text), constants or {}).read()
+        return _ModuleReader(text, constants or {}).read()
     finally:
         if was_collecting:
             gc.enable()
@@ -46,8 +47,9 @@ def select_function(module: Module, name: str | None) -> Function:
 
 
 class _ModuleReader:
-    def __init__(self, source: Source, constants: Mapping[str, int]) -> None:
-        self._source = source
+    def __init__(self, text: str | bytes, constants: Mapping[str, int]) -> None:
+        self._source = read_source(text)
+        self._nodes, self._node_limit = 0, limits.FUNCTION_NODES + limits.NODES_PER_BYTE * len(text)
         self._constants = constants
         self._replaced: set[str] = set()
         self._names: dict[str, Any] = dict(PRELUDE)
@@ -159,7 +161,10 @@ class _ModuleReader:
             if node.name in self._functions:
                 raise RefusalError(f"two functions are named {node.name}")
             symbols = self._source.type_parameters.get(node.lineno, [])
-            self._functions[node.name] = _function(node, StatementReader(Builder(node.name), self._names), symbols)
+            builder = Builder(node.name)
+            self._functions[node.name] = _function(node, StatementReader(builder, self._names), symbols)
+            self._nodes += builder.validator.nodes
+            limits.require(self._nodes, self._node_limit, "the number of operations in a module of this size")
         elif set(marks) <= {"macro", "inline", "staticmethod"}:
             self._names[node.name] = Macro(node, {})
         else:

@@ -55,12 +55,12 @@ class Validator:
         # Depth, size as a tree, and whether some access needs more than its cached bounds.
         self._measures: dict[Expr, tuple[int, int, bool]] = {}
         self._verdicts: dict[tuple[Expr, Expr, Facts], Verdict] = {}
-        self._nodes = 0
+        self.nodes = 0
         self._queries = 0
 
     def spend(self, nodes: int) -> None:
-        self._nodes += nodes
-        limits.require(self._nodes, limits.FUNCTION_NODES, "the number of operations in a function")
+        self.nodes += nodes
+        limits.require(self.nodes, limits.FUNCTION_NODES, "the number of operations in a function")
 
     def measure(self, expr: Expr, above: int = 0) -> tuple[int, int, bool]:
         if not expr.args:

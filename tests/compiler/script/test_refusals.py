@@ -129,6 +129,10 @@ PAST_A_LIMIT = {
     "signs": source(PARAMS, "A[0] = " + "-" * 900 + "A[1]"),
     "elif": source(PARAMS, "if A[0]: pass\n" + "elif A[1]: pass\n" * 900),
     "aliases": source(PARAMS, doubling("T.meta_var(A[0])", "T.meta_var(x + x)", 60)),
+    "many large functions": "".join(
+        source(PARAMS, doubling("T.meta_var(A[0])", "T.meta_var(x + x)", 18) + "A[0] = x18").replace("main", name)
+        for name in "fgh"
+    ),
     "digits": source(PARAMS, doubling("3", "x * x", 60)),
     "power": source(PARAMS, "A[0] = 9 ** 9 ** 9"),
     "polynomial": source(PARAMS, doubling("n + m + 1", "x * x", 60)),
