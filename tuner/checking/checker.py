@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from loomtune.compiler.emulator.memory import numpy_type
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir.dtypes import FLOATS
 from loomtune.tuner.build import Built
@@ -17,7 +18,7 @@ from loomtune.tuner.checking.rounding import ROUNDOFF
 from loomtune.tuner.checking.setup import HelperName, Operand, Setup
 from loomtune.tuner.children import deadline
 from loomtune.tuner.devices.base import Device, padded
-from loomtune.tuner.run import OUT_OF_RANGE, Array, converted, numpy_dtype
+from loomtune.tuner.run import OUT_OF_RANGE, Array, converted
 from loomtune.tuner.runtime.plan import evaluate
 
 # NaN or -1, and a huge number: no right result is both.
@@ -99,7 +100,7 @@ class Checker:
         return self.device.bind(loaded.program, [*memories, *loaded.workspace], loaded.sizes)
 
     def read(self, memory: Any, operand: Operand) -> Array:
-        self.device.download(memory, array := np.empty(operand.shape, numpy_dtype(operand.dtype)))
+        self.device.download(memory, array := np.empty(operand.shape, numpy_type(operand.dtype)))
         return array
 
     def _help(self, name: HelperName, memories: Sequence[Any], *sizes: int) -> None:
