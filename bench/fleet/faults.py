@@ -164,8 +164,8 @@ def main() -> int:
                 submitting.result()
             result = run.verdict()
         finally:
-            for process in [] if result["passed"] else installation.processes:
-                print(f"--- process {process.process.pid}\n{process.log.read_text()[-4000:]}", file=sys.stderr)
+            if not result["passed"]:
+                installation.print_logs()
     print(json.dumps({"database": options.database, **result, "seconds": round(time.monotonic() - started)}))
     return 0 if result["passed"] else 1
 

@@ -94,10 +94,9 @@ def postgres() -> Iterator[Postgres]:
 class Process:
     """A `loomtune` command that keeps running, with its log in a file."""
 
-    def __init__(self, arguments: list[str], environment: dict[str, str], log: Path) -> None:
+    def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
         self.environment, self.log = environment, log
         with log.open("wb") as output:
-            command = [sys.executable, "-P", "-m", "loomtune.service", *arguments]
             self.process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
 
     def logged(self, message: str) -> dict[str, Any]:
@@ -136,11 +135,17 @@ class Installation(ExitStack):
             self.environment[f"LOOMTUNE_{name.upper()}"] = str(value)
         self.processes: list[Process] = []
 
-    def start(self, *arguments: object) -> Process:
-        process = Process(list(map(str, arguments)), self.environment, self.folder / f"{len(self.processes)}.log")
+    def start(self, *arguments: object, program: Path | None = None) -> Process:
+        """`program` is a script to run in place of `loomtune`."""
+        command = [sys.executable, "-P", *([program] if program else ["-m", "loomtune.service"]), *arguments]
+        process = Process(list(map(str, command)), self.environment, self.folder / f"{len(self.processes)}.log")
         self.processes.append(process)
         self.callback(process.stop)
         return process
+
+    def print_logs(self) -> None:
+        for each in self.processes:
+            print(f"--- process {each.process.pid}\n{each.log.read_text()[-4000:]}", file=sys.stderr)
 
 
 if __name__ == "__main__":

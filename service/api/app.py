@@ -6,7 +6,6 @@ import logging
 import time
 from collections.abc import Callable
 from http import HTTPMethod
-from importlib.metadata import version
 
 from anyio import CapacityLimiter
 from fastapi import FastAPI
@@ -65,7 +64,8 @@ def create_app(service: Service, is_closing: Callable[[], bool] = lambda: False)
     app = FastAPI(
         title="Loomtune",
         summary="Tunes tensor programs into fast, verified kernels.",
-        version=version("loomtune"),
+        # Of the interface, as in its paths.
+        version="1",
         responses=problems.DOCUMENTED,
         redoc_url=None,
     )

@@ -37,7 +37,7 @@ class Children:
             raise ServiceError(f"reading this failed, because {error}") from None
 
     def close(self) -> None:
-        self._pool.kill()
+        self._pool.retire()
 
     def _start_one(self) -> None:
         with suppress(ChildDiedError):
