@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from math import gcd
 
 from loomtune.compiler.arith.digits import Access, bounds_under, dimensions, generic_subscript, is_symbol, same_walk
@@ -10,7 +10,7 @@ from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.ir import TRUE, Call, Const, Expr, Var
 from loomtune.compiler.ir.build import all_of, conjuncts, le, lt
 from loomtune.compiler.ir.dtypes import INDEX
-from loomtune.compiler.ir.index import Terms, from_terms, terms_of
+from loomtune.compiler.ir.index import Terms, division_of, from_terms, terms_of
 from loomtune.compiler.ir.traverse import substitute
 
 
@@ -73,10 +73,19 @@ class _Knowledge:
                 return True
             for division in self._divisions:
                 dividend, divisor = division.args
-                if dividend not in self._sums and self._has(dividend // divisor) and self._has(dividend % divisor):
+                if dividend not in self._sums and self._has_both_results(dividend, divisor):
                     self._sums.append(dividend)
+            self._sums += [finer for finer in dict.fromkeys(self._finer_quotients()) if finer not in self._sums]
             if before == (len(self._atoms), len(self._sums)):
                 return False
+
+    def _finer_quotients(self) -> Iterator[Expr]:
+        """`x // (c * d)` and `x // c % d` give `x // c`, however that is spelt."""
+        radixes = [found[1] for each in self._divisions if (found := division_of(each, "floormod"))]
+        for dividend, divisor in filter(None, (division_of(each, "floordiv") for each in self._divisions)):
+            for radix in radixes:
+                if divisor % radix == 0 and self._has((finer := dividend // (divisor // radix)) % radix):
+                    yield finer
 
     def _has(self, expr: Expr) -> bool:
         if expr in self._atoms or (expr.dtype == INDEX and expr.low == expr.high):
@@ -84,6 +93,17 @@ class _Knowledge:
         if isinstance(expr, Var):
             return is_symbol(expr)
         return not expr.has_load and all(map(self._has, expr.args))
+
+    def _has_both_results(self, dividend: Expr, divisor: Expr) -> bool:
+        if not self._has(dividend % divisor):
+            return False
+        # (a + x // c) // d is also spelled (a * c + x) // (c * d), as a fused loop's higher digit is after a split.
+        inner = [(atom, division_of(atom, "floordiv")) for atom, factor in terms_of(dividend)[0].items() if factor == 1]
+        return self._has(dividend // divisor) or any(
+            self._has(((dividend - atom) * parts[1] + parts[0]) // (divisor * parts[1]))
+            for atom, parts in inner
+            if parts and divisor.low > 0
+        )
 
     def _unknown(self, total: Expr) -> Terms:
         return {atom: factor for atom, factor in terms_of(total)[0].items() if not self._has(atom)}
