@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.target import CUDA, WEBGPU, Target
-from loomtune.tuner.devices.host import host_target
+from loomtune.tuner.devices.host import host_model, host_target
 from loomtune.tuner.runtime.cuda import driver
 
 if TYPE_CHECKING:
@@ -44,6 +44,19 @@ def count(kind: str) -> int:
 
 def default_target() -> str:
     return "cuda" if _cards() else "cpu"
+
+
+def model_and_toolkit(kind: str) -> tuple[str, str]:
+    """As in the first device's `info`. Where it can, this spares the context and the imports of opening it."""
+    from loomtune.tuner import toolchain
+
+    if kind == "cpu":
+        return host_model(), toolchain.c_version()
+    if kind == "cuda" and _cards():
+        driver().cuDeviceGetName(name := ctypes.create_string_buffer(256), len(name), 0)
+        return name.value.decode(), toolchain.nvrtc_version()
+    info = open_device(kind).info
+    return info.model, info.toolkit
 
 
 def describe(kind: str) -> Target:

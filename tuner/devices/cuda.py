@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import itertools
 from collections.abc import Sequence
-from ctypes import byref, c_int, c_ulonglong, c_void_p
+from ctypes import byref, c_int, c_ulonglong, c_void_p, create_string_buffer
 from typing import Any
 
 import numpy as np
@@ -89,8 +89,10 @@ class CudaDevice(Device):
         self._stream = pycuda.Stream()
         self._handle = int(self._stream.handle)
         self._events: list[Any] = []
+        # Unlike its address on the bus, this tells a card from those of other machines.
+        check(driver().cuDeviceGetUuid_v2(uuid := create_string_buffer(16), ordinal))
         self.info = DeviceInfo(
-            _target_of(card), card.name(), card.pci_bus_id(), compiler_version(), toolkit, card.total_memory()
+            _target_of(card), card.name(), uuid.raw.hex(), compiler_version(), toolkit, card.total_memory()
         )
 
     def allocate(self, nbytes: int) -> Any:
