@@ -262,7 +262,9 @@ class _Plan:
         def over(loops: Sequence[For], guard: Expr) -> Callable[[Sequence[Load], Sequence[Expr]], Stmt]:
             return lambda targets, results: _repeat(loops, leaf(self.name, assign(targets, results), guard))
 
-        body = fold(Chunk(self.reducer, state, values, temporary, over(slots, TRUE), over(run, self.guard)))
+        # Only a state that starts from the identity is set outside the spatial guard too.
+        once = over(slots, TRUE if self.shared or self.lanes else self.spatial_guard)
+        body = fold(Chunk(self.reducer, state, values, temporary, once, over(run, self.guard)))
         return run[0].var, Splice(instead=seq([*scratch, *body]))
 
 

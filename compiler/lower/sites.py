@@ -97,4 +97,8 @@ def collect_sites(body: Stmt, context: Context) -> Sites:
 
 
 def is_unconditional(site: Site) -> bool:
-    return any(isinstance(stmt, Store) and stmt.target is site.load for stmt in statements(site.place.block.body))
+    """Whether the first statement of the leaf that touches the site's buffer is a plain store to its element."""
+    for stmt in statements(site.place.block.body):
+        if any(load.buffer is site.load.buffer for load, _ in touches(stmt)):
+            return isinstance(stmt, Store) and stmt.target is site.load
+    return False
