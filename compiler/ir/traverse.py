@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from loomtune.compiler.ir.build import with_args
 from loomtune.compiler.ir.expr import Buffer, Call, Expr, Load, Var
 from loomtune.compiler.ir.stmt import Axis, Block, Evaluate, For, If, Let, Seq, Stmt, Store, While, seq, when
+
+
+_Old = TypeVar("_Old", bound=Expr)
 
 
 def nodes(*roots: Expr) -> Iterator[Expr]:
@@ -95,13 +99,13 @@ def map_children(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
 
 
 class Rewriter:
-    """Replaces variables, and loads and store targets through `on_load`, whose argument has its new subscripts.
+    """Replaces variables or atoms, and loads and store targets through `on_load`, whose argument has its new subscripts.
 
     A loop or axis whose extent changes gets a new variable.
     """
 
-    def __init__(self, values: Mapping[Var, Expr] | None = None, on_load: Callable[[Load], Expr] | None = None) -> None:
-        self._replaced = set(values or ())
+    def __init__(self, values: Mapping[_Old, Expr] | None = None, on_load: Callable[[Load], Expr] | None = None) -> None:
+        self._replaced = {var for old in values or () for var in old.variables}
         self._done: dict[Expr, Expr] = dict(values.items()) if values else {}
         self._on_load = on_load
 

@@ -91,14 +91,10 @@ def conflict(sites: Sequence[Site], loop: For, is_confined: bool) -> bool:
 
 def _conflicting(sites: Sequence[Site], is_chosen: Callable[[For], bool], is_confined: bool) -> For | None:
     loops = dict.fromkeys(loop for site in sites if site.is_write for loop in site.place.path if is_chosen(loop))
-    if (
-        len({site.place for site in sites}) == 1
-        and loops.keys()
-        and all(loop.var in sites[0].place.uses for loop in loops)
-    ):
-        # One leaf usually writes each element once, which a single proof shows for all its loops.
-        if independent(accesses_of(sites), [loop.var for loop in loops], ()):
-            return None
+    is_one_leaf = len({site.place for site in sites}) == 1 and all(loop.var in sites[0].place.uses for loop in loops)
+    # One leaf usually writes each element once, which a single proof shows for all its loops.
+    if is_one_leaf and independent(accesses_of(sites), [loop.var for loop in loops], ()):
+        return None
     return next((loop for loop in loops if conflict(sites, loop, is_confined)), None)
 
 
@@ -179,7 +175,8 @@ class GpuPlacement:
             outer = [launch.block, launch.thread, *serial]
             has_full_axes = all(launch.values[loop.var].high < loop.extent.low for loop in spread)
             if has_full_axes and all(repeats_walk(accesses[0], other, outer) for other in accesses[1:]):
-                return all(launch.values[loop.var].variables <= accesses[0][0].variables for loop in spread)
+                # Each reader has made its own copy, so only the definition's iterations must keep apart.
+                accesses, spread = accesses[:1], [loop for loop in spread if loop in sites[0].place.path]
         digits = [launch.values[loop.var] for loop in spread]
         fixed = [launch.values[loop.var] for loop in loops if loop.kind == BOUND and self._is_apart(loop, spread)]
         return independent(accesses, digits, [*serial, *fixed])

@@ -29,12 +29,12 @@ from loomtune.compiler.ir import (
     Store,
     Var,
 )
-from loomtune.compiler.ir.build import address, all_of, call, conjuncts, is_negative
+from loomtune.compiler.ir.build import address, all_of, call, conjuncts, is_negative, lt
 from loomtune.compiler.ir.dtypes import HALVES, INDEX, size_of
-from loomtune.compiler.ir.index import alignment, coarsen, from_terms, terms_of
+from loomtune.compiler.ir.index import alignment, coarsen, division_of, from_terms, terms_of
 from loomtune.compiler.ir.intrinsics import INTRINSICS
 from loomtune.compiler.ir.stmt import UNROLLED, VECTORIZED, nest, perform, seq, statements, when
-from loomtune.compiler.ir.traverse import Rewriter, map_children, operands, rewrite, substitute
+from loomtune.compiler.ir.traverse import Rewriter, expressions, map_children, nodes, operands, rewrite, substitute
 
 _MOST_LANES = 128
 
@@ -108,15 +108,16 @@ class _Vectorizer:
         uniform = all_of(each for each in conditions if each.variables.isdisjoint(lanes))
         varying = [each for each in conditions if not each.variables.isdisjoint(lanes)]
         result = nest(lanes, when(all_of(varying), block.body), UNROLLED)
-        whole = [self._for_all_lanes(each) for each in varying]
+        body, unwrapped = _unwrap(block.body, lanes)
+        whole = [self._for_all_lanes(each) for each in (*varying, *unwrapped)]
         if None not in whole:
-            wide = self._widen(statements(block.body)) or nest(lanes, block.body, UNROLLED)
+            wide = self._widen(statements(body)) or nest(lanes, body, UNROLLED)
             result = when(all_of(each for each in whole if each), wide, result)
         return Block(block.name, (), result, guard=uniform)
 
     def _for_all_lanes(self, condition: Expr) -> Expr | None:
         if not isinstance(condition, Call) or condition.op != "lt" or condition.args[0].dtype != INDEX:
-            return None
+            return condition if condition is TRUE else None
         terms, offset = terms_of(condition.args[0] - condition.args[1])
         moving = from_terms({atom: factor for atom, factor in terms.items() if depends_only_on(atom, self._lanes)})
         worst = from_terms(terms, offset) - moving + moving.high
@@ -223,6 +224,18 @@ class _Vectorizer:
             for stmt in body
         ]
         return seq([*before, nest(lanes, seq(computed), UNROLLED), *after])
+
+
+def _unwrap(body: Stmt, lanes: list[Var]) -> tuple[Stmt, list[Expr]]:
+    """A rotated axis is a plain one in every vector but the first. Gives that body, and when it may be used."""
+    rotated = {
+        node: division
+        for node in nodes(*expressions(body), *(stmt.target for stmt in statements(body) if isinstance(stmt, Store)))
+        if (division := division_of(node, "floormod")) and not node.variables.isdisjoint(lanes)
+        if -_MOST_LANES < division[0].low < 0 and not node.has_load
+    }
+    tests = [test for index, length in rotated.values() for test in (lt(-1, index), lt(index, length))]
+    return Rewriter({node: index for node, (index, _) in rotated.items()}).stmt(body), tests
 
 
 def _is_dense(position: Expr) -> bool:

@@ -7,14 +7,15 @@ from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import TRUE, ZERO, Axis, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
 from loomtune.compiler.ir.build import conjuncts, flatten, le, lt
 from loomtune.compiler.ir.index import ceildiv, terms_of
-from loomtune.compiler.ir.stmt import BOUND, SERIAL, SPATIAL, seq
+from loomtune.compiler.ir.stmt import BOUND, REDUCE, SERIAL, SPATIAL, seq
 from loomtune.compiler.ir.traverse import Rewriter, fresh_copies, substitute
+from loomtune.compiler.schedule.blocks import axes_of, domain, order_free, require_pure
 from loomtune.compiler.schedule.handles import BlockHandle, BlockRef, LoopHandle
 from loomtune.compiler.schedule.kinds import bind
 from loomtune.compiler.schedule.leaves import Leaf, buffer_of, leaf_at, leaves_under
 from loomtune.compiler.schedule.loops import require_serial
 from loomtune.compiler.schedule.state import State, primitive
-from loomtune.compiler.schedule.tree import Path, both, edited, guarded, loop_variable, rebound, replaced, require_plain
+from loomtune.compiler.schedule.tree import Path, both, edited, own_nest, loop_variable, rebound, replaced, require_plain
 
 
 def _only_read(sch: State, loop: LoopHandle, block: BlockRef, read_buffer_index: int) -> tuple[Path, Leaf, Load]:
@@ -101,26 +102,30 @@ def cache_under(
 
 
 @primitive()
-def align(sch: State, loop: LoopHandle, block: BlockRef, read_buffer_index: int, multiple: int) -> LoopHandle:
-    """Starts a loop early, under a guard, so that it walks a buffer from a multiple of so many elements.
+def align(sch: State, block: BlockRef, read_buffer_index: int, multiple: int) -> None:
+    """Rotates the axis along which a block reads a buffer, so that every row is walked in step with memory.
 
-        for k in 1001: x[i, k]    ->    for k in 1004: if 0 <= k - i % 4 < 1001: x[i, k - i % 4]
+        for k in 1001: f(x[i, k])    ->    for k in 1001: f(x[i, (k - i % 4) % 1001])
 
-    Vectors split off the new loop are then aligned in every row. Refuses a loop that is not serial, or that does not
-    walk consecutive elements of the buffer.
+    Vectors split off the axis are then aligned in every row, but for the first, which wraps round. Refuses a block that
+    shares its nest, skips points or depends on their order, and a read that does not walk whole rows of known length.
     """
-    path, leaf, load = _only_read(sch, loop, block, read_buffer_index)
-    old = sch.get(loop)
-    require_serial(old)
-    start = flatten(leaf.in_loops(load).args, load.buffer.shape) - old.var
-    if not start.variables.isdisjoint(leaf.variables[leaf.variables.index(old.var) :]) or not 1 <= multiple <= 256:
-        raise RefusalError(f"loop {old.var} must walk consecutive elements of {load.buffer}, in multiples up to 256")
-    early = start % multiple
-    var = loop_variable(old.var.name, old.extent + early.high)
-    step = var - early
-    body = guarded(rebound(old.body, {old.var: step}), both(le(0, step), lt(step, old.extent)))
-    sch.commit(replaced(path, For(var, body, annotations=old.annotations)))
-    return sch.loop_handle(var)
+    leaf = leaf_at(sch.find_block(block)[0])
+    require_pure(leaf)
+    old = order_free(leaf) if axes_of(leaf.block, REDUCE) else leaf.block
+    if old is None or len(own_nest(leaf.path)) > 2 or domain(leaf, once=True) is not TRUE:
+        raise RefusalError(f"{leaf} must be alone in its nest and visit each of its points once, in any order")
+    buffer = buffer_of(leaf.path, "read", read_buffer_index)
+    load = leaf.reads[buffer][0][0]
+    along = next((axis.var for axis in old.axes if load.args[-1:] == (axis.var,)), None)
+    if along is None or not isinstance(along.extent, Const) or not 1 <= multiple <= min(along.extent.low, 256):
+        raise RefusalError(f"{leaf} must read {buffer} along an axis of constant extent, in multiples up to 256")
+    start = flatten(load.args, buffer.shape) - along
+    if start.has_load or not start.variables <= {axis.var for axis in axes_of(old, SPATIAL)} - {along}:
+        raise RefusalError(f"the row of {buffer} that {leaf} reads must depend only on its other spatial axes")
+    rotate = Rewriter({along: (along - start % multiple) % along.extent}).stmt
+    new = Block(old.name, old.axes, rotate(old.body), old.init and rotate(old.init), old.guard, old.annotations)
+    sch.commit(replaced(leaf.path, new))
 
 
 @primitive()

@@ -8,7 +8,6 @@ registers or shared memory in between.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import product as combinations
 from math import gcd, log2
@@ -105,11 +104,12 @@ class ChainRule(Rule):
         run = self.sizes.points(anchor.columns[-1:])
         fitting = gcd(widest, run) if anchor.rows or anchor.columns[1:] else widest
         vectors = {(fitting, 0), (max(fitting // 2, 1), 0)}
-        if fitting < widest and run >= 32 * widest and len(anchor.columns) == 1:
+        is_whole_row = self._main is not None and self._main.args[-1:] == tuple(anchor.columns)
+        if fitting < widest and run >= 32 * widest and is_whole_row and isinstance(anchor.columns[0].extent, Const):
             vectors.add((widest, 1))
         is_shared = any(load.variables.isdisjoint(anchor.rows[-1:]) for load in anchor.stage.reads)
         for vector, aligned in vectors:
-            needed = ceil_div(self._columns + aligned * (vector - 1), vector)
+            needed = ceil_div(self._columns, vector)
             # Counts that cover the row with nearly no idle lanes, besides the powers of two.
             snug = {ceil_div(needed, 32 * steps) * 32 for steps in (2, 4, 8)}
             for threads in {
@@ -142,7 +142,7 @@ class ChainRule(Rule):
 
     def _column_plans(self, shape: Knobs) -> Iterator[dict[str, int]]:
         target = self.target
-        steps = ceil_div(self._columns + shape["aligned"] * (shape["vector"] - 1), shape["threads"] * shape["vector"])
+        steps = ceil_div(self._columns, shape["threads"] * shape["vector"])
         blocks = ceil_div(self._rows, shape["row_threads"] * shape["rows"])
         is_starved = (
             target.kind == "cuda" and blocks < 4 * target.processors and shape["threads"] * shape["row_threads"] >= 128
@@ -173,7 +173,7 @@ class ChainRule(Rule):
         threads, held = knobs["threads"] * knobs["row_threads"], knobs["unroll"] * knobs["vector"] * knobs["rows"]
         blocks = ceil_div(self._rows, knobs["row_threads"] * knobs["rows"]) * parts * cluster
         trips = ceil_div(
-            self._columns + knobs["aligned"], knobs["unroll"] * knobs["vector"] * knobs["threads"] * parts * cluster
+            self._columns, knobs["unroll"] * knobs["vector"] * knobs["threads"] * parts * cluster
         )
         reductions = len(self.group.reductions) - knobs["fused"] * len(self._fusions)
         passes = 1 if keep else reductions + len(self.group.wide)
@@ -255,11 +255,9 @@ class ChainRule(Rule):
             schedule.vectorize(row)
             return share
         block = stage.handle(schedule)
+        if knobs["aligned"] and self._main and any(load.buffer is self._main.buffer for load in stage.reads):
+            schedule.align(block, read_index(schedule, block, self._main), knobs["vector"])
         rows, columns = stage.arrange(schedule, member.rows, member.columns)
-        if knobs["aligned"]:
-            with suppress(ValueError):
-                assert self._main is not None
-                columns = schedule.align(columns, block, read_index(schedule, block, self._main), knobs["vector"])
         share, row = schedule.split(rows, [None, knobs["rows"]])
         factors = [knobs[name] for name in ("parts", "unroll", "cluster", "threads", "vector")]
         trip, part, step, rank, thread, lane = schedule.split(columns, [None, *factors])

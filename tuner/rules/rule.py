@@ -75,6 +75,7 @@ def fetch_first(
     """Issues all of the loop's loads of these inputs before any is used, where the way they are read allows it."""
     caches = []
     for load in reads:
-        with suppress(RefusalError):
+        # What the block read of a prologue is gone once that is inlined.
+        with suppress(RefusalError, ValueError):
             caches.append(schedule.cache_under(loop, block, read_index(schedule, block, load), scope))
     return caches
