@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import Block, Buffer, Call, Function, Load
-from loomtune.compiler.ir.dtypes import FLOATS, size_of
-from loomtune.compiler.ir.traverse import buffers_written, expressions, nodes, walk
+from loomtune.compiler.ir import Block, Buffer, Call, Function, Load, While
+from loomtune.compiler.ir.construct.device import TRANSFERS
+from loomtune.compiler.ir.dtypes import FLOATS, POINTER, size_of
+from loomtune.compiler.ir.traverse import buffers_written, expressions, loads, nodes, walk
 from loomtune.compiler.target import Target
 from loomtune.tuner import build
 from loomtune.tuner.checking.helpers import COMPARE, COPY, DRAW, SAME, Pattern, helper_program
@@ -83,6 +84,18 @@ def _require_match(function: Function, reference: Function, initial: Mapping[str
             raise RefusalError(f"{name} takes 1 or {params[name].size.high} initial values, not {len(values)}")
 
 
+def _flags(function: Function) -> set[str]:
+    """The buffers that threads count in, signal through or poll. Other integers are data: zeros test nothing."""
+    if not function.is_handwritten:
+        return set()
+    polls = [stmt.condition for stmt in walk(function.body) if isinstance(stmt, While)]
+    # A transfer's first two operands are its data.
+    calls = [node for node in nodes(*expressions(function.body)) if isinstance(node, Call)]
+    pointers = [arg for call in calls for arg in call.args[2 * (call.op in TRANSFERS) :] if arg.dtype == POINTER]
+    elements = [*loads(*polls), *(pointer.args[0] for pointer in pointers if pointer.args)]
+    return {element.buffer.name for element in elements if isinstance(element, Load)}
+
+
 def set_up(
     function: Function,
     reference: Function,
@@ -100,6 +113,7 @@ def set_up(
     timers = {load.buffer.name for load in clocks if isinstance(load, Load)}
     checked = {buffer.name for buffer in buffers_written(reference.body) if buffer in reference.params} - timers
     written = {buffer.name for buffer in buffers_written(function.body) if buffer in function.params} | checked
+    flags = _flags(function) & written
     poisoned = {buffer.name for buffer in overwritten(reference) if buffer in reference.params} - set(initial)
     limits = {buffer.name: limit for each in (function, reference) for buffer, limit in index_limits(each).items()}
     longest = max((reduced_count(stmt) for stmt in walk(reference.body) if isinstance(stmt, Block)), default=1)
@@ -109,7 +123,7 @@ def set_up(
     def operand(param: Buffer) -> Operand:
         name, is_integer = param.name, param.dtype not in FLOATS
         # The flags and counters of a hand-written kernel start at zero unless the job says otherwise.
-        is_counter = function.is_handwritten and is_integer and name in written and name not in poisoned
+        is_counter = is_integer and name in flags and name not in poisoned
         bits = (Pattern.BITS, 1) if is_integer and has_bit_fields else None
         return Operand(
             name,
