@@ -11,7 +11,9 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
+import itertools
 import json
+import math
 import os
 import statistics
 import sys
@@ -39,6 +41,7 @@ Record = dict[str, Any]
 Tune = Callable[[str], Record]
 
 PEERS = ("eager", "default", "max-autotune-no-cudagraphs")
+_PEER_SECONDS = 240
 _WARM_UP = """
 @T.prim_func(s_tir=True)
 def main(x: T.Buffer((1000,), "float32"), y: T.Buffer((1000,), "float32")):
@@ -67,8 +70,10 @@ def through_tuner(options: argparse.Namespace, budget: Record) -> Iterator[Tune]
                 searched = search.seconds
                 outcome = search.finish(lambda: search.seconds > searched + options.row_limit)
             phases = {phase: round(search.pipeline.usual(phase) * 1e3, 1) for phase in search.pipeline.durations}
+            trials += [trial for trial in outcome.finalists if trial.status != OK]
             record = {
-                "trials": [asdict(trial) for trial in (*trials, *(t for t in outcome.finalists if t.status != OK))],
+                "seconds": outcome.seconds,
+                "trials": [asdict(trial) | {"estimate": search.estimate(trial.candidate)} for trial in trials],
                 "reason": outcome.reason,
                 "phases_ms": phases | {"final": round((outcome.seconds - searched) * 1e3, 1)},
                 "machine": engine.info.target._asdict(),
@@ -119,8 +124,9 @@ def tune_row(path: Path, tune: Tune, out: Path) -> Record:
     trials = record.pop("trials")
     record["statuses"] = dict(Counter(trial["status"] for trial in trials))
     record["verified"] = len({trial.get("digest") or trial["schedule"] for trial in trials if trial["status"] == OK})
-    reasons = Counter(f"{trial['status']}: {trial['reason'][:200]}" for trial in trials if trial["status"] != OK)
-    record["failures"] = dict(reasons.most_common(3))
+    # One example of each status. The rules' refusals are routine, and are only in trials.jsonl.
+    failed = {trial["status"]: trial["reason"] for trial in reversed(trials) if trial["status"] not in (OK, "refused")}
+    record["failures"] = {status: reason[:160] for status, reason in failed.items()}
     # Traces are long, and only those of faulty kernels are read again.
     brief = ({**trial, "schedule": ""} if trial["status"] in (OK, "refused") else trial for trial in trials)
     append(out / "trials.jsonl", *({"row": path.stem, **trial} for trial in brief))
@@ -144,7 +150,7 @@ def time_peers(records: dict[Path, Record], options: argparse.Namespace) -> None
 
     def ask(child: Child, path: Path, *call: Any) -> None:
         try:
-            records[path] |= child.call(*call, timeout=options.row_limit * 2)
+            records[path] |= child.call(*call, timeout=_PEER_SECONDS)
         except Exception as error:
             records[path].setdefault("peer_error", f"{type(error).__name__}: {error}"[:400])
 
@@ -166,6 +172,14 @@ def time_peers(records: dict[Path, Record], options: argparse.Namespace) -> None
 def append(path: Path, *records: Record) -> None:
     with path.open("a") as file:
         file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def summary(record: Record) -> str:
+    if "error" in record:
+        return f"{record['row']} failed: {record['error']}"
+    result = f"{record['latency_us']:.2f} µs" if "latency_us" in record else f"failed: {record['reason'][:300]}"
+    lines = [f"{record['row']} {result} in {record['seconds']:.1f} s {record['statuses']}"]
+    return "\n".join([*lines, *(f"    {status}: {reason!r}" for status, reason in record["failures"].items())])
 
 
 def table(records: list[Record]) -> str:
@@ -222,7 +236,8 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--direct", action="store_true", help="call the tuner with no service, and time its phases")
     parser.add_argument("--peers", choices=("none", "eager", "compile", "all"), default="all")
     parser.add_argument("--peer-processes", type=int, default=max(usable_cores() - 2, 1))
-    parser.add_argument("--row-limit", type=float, default=120, help="seconds after which a row is abandoned")
+    parser.add_argument("--row-limit", type=float, default=120, help="seconds after which a row's search is cut off")
+    parser.add_argument("--limit", type=float, default=math.inf, help="seconds after which no more rows are started")
     options = parser.parse_args()
     options.target = options.target or devices.default_target()
     return options
@@ -242,7 +257,8 @@ def main() -> int:
     budget = {name: getattr(options, name) for name in ("seconds", "trials", "strategy", "seed")}
     records: dict[Path, Record] = {}
     with (through_tuner if options.direct else through_service)(options, budget) as tune:
-        for row in rows:
+        start = time.perf_counter()
+        for row in itertools.takewhile(lambda _: time.perf_counter() - start < options.limit, rows):
             record = records[path := options.folder / f"{row}.py"] = {"row": row, "group": groups[row]}
             try:
                 record |= tune_row(path, tune, options.out)
@@ -250,10 +266,7 @@ def main() -> int:
                 record["error"] = traceback.format_exc(-3)[-1500:]
             # Written at once, so that a run that is cut short loses only its last row.
             append(options.out / "results.jsonl", record)
-            shown = (key for key in ("latency_us", "seconds", "statuses", "failures", "error") if record.get(key))
-            print(
-                row, *(f"{record[key]:.2f}" if key[-2:] in ("us", "ds") else record[key] for key in shown), flush=True
-            )
+            print(summary(record), flush=True)
     if options.peers != "none":
         time_peers(records, options)
         (options.out / "results.jsonl").write_text("")

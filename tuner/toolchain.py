@@ -82,6 +82,9 @@ def compile_cuda(source: str, target: Target) -> bytes:
     """A cubin."""
     nvrtc = _nvrtc()
     options = [option.encode() for option in nvrtc_options(target)]
+    if tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 9):
+        # NVRTC's own cache would start the driver in every builder, and fill the disk with kernels that are run once.
+        options += [b"--no-cache", b"--minimal"]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

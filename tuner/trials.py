@@ -6,7 +6,7 @@ import queue
 import statistics
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 # A build is given up after this long or, once something works, after this many times the usual build.
 _BUILD_SECONDS, _SHORTEST_BUILD_LIMIT, _SLOW_BUILD = 120.0, 5.0, 10
 _BINARIES_KEPT = 32
+# Each crash or hang costs a new device process. Rules are given up after this many, if none of their kernels ran.
+_MOST_DEATHS = 3
+_USERS_RULES = (candidates.TRACE, candidates.CONSTANTS)
 
 
 class Result(NamedTuple):
@@ -62,6 +65,8 @@ class Pipeline:
         self._by_digest: dict[str, Future[Measurement]] = {}
         self._binaries: OrderedDict[str, Built] = OrderedDict()
         self._builds: set[Future[Any]] = set()
+        self._deaths: Counter[tuple[str, ...]] = Counter()
+        self._survivors: set[tuple[str, ...]] = set()
 
     def _timed(self, phase: str, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
         start = time.perf_counter()
@@ -128,10 +133,14 @@ class Pipeline:
             except Exception as error:
                 outcome.set_result(failure_of(error, is_building=True))
                 return
-        self._engine.device_thread.submit(self._measure, built, outcome)
+        self._engine.device_thread.submit(self._measure, candidate, built, outcome)
 
-    def _measure(self, built: Built, outcome: Future[Measurement]) -> None:
+    def _measure(self, candidate: list[Choice], built: Built, outcome: Future[Measurement]) -> None:
         if self.is_stopped:
+            return
+        rules = tuple(choice["rule"] for choice in candidate)
+        if self._deaths[rules] >= _MOST_DEATHS and rules not in self._survivors and rules[0] not in _USERS_RULES:
+            outcome.set_result(Measurement(REFUSED, f"the first {_MOST_DEATHS} kernels of its rules crashed or hung"))
             return
         try:
             self._engine.prepare(self.setup.result())
@@ -142,7 +151,9 @@ class Pipeline:
             measurement = self._timed("measure", self._engine.on_station, station.measure, built, self.best_us)
         except Exception as error:
             measurement = failure_of(error, is_building=False)
+            self._deaths[rules] += 1
         if measurement.status == OK and (latency := measurement.latency_us):
+            self._survivors.add(rules)
             self.best_us = min(self.best_us or latency, latency)
             if latency < 1.15 * self.best_us:
                 self._binaries[built.digest] = built

@@ -153,8 +153,13 @@ class Row:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             calls[0]()
-        with torch.cuda.graph(graph, stream=stream):
-            run()
+            # `torch.cuda.graph` would also collect garbage, which takes longer than the timing.
+            graph.capture_begin()
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        torch.cuda.synchronize()
         events = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UPS + REPLAYS + 1)]
         events[0].record()
         for event in events[1:]:
@@ -167,10 +172,14 @@ class Row:
     def time(self) -> dict[str, Any]:
         count, calls = rotation(sum(param.nbytes.high for param in self._function.params))
         copies = [self._operands() for _ in range(count)]
-        report = {"retimed_us": self._time([self._ours(operands) for operands in copies], calls)}
+        report: dict[str, Any] = {"retimed_us": self._time([self._ours(operands) for operands in copies], calls)}
         for mode, peer in self._peers.items():
-            report[f"{mode}_us"] = self._time([functools.partial(peer, *self._inputs(each)) for each in copies], calls)
-        del copies
+            bound = [functools.partial(peer, *self._inputs(each)) for each in copies]
+            try:
+                report[f"{mode}_us"] = self._time(bound, calls)
+            except RuntimeError as error:
+                report["peer_error"] = f"{mode}: {error}"[:400]
+        bound = copies = []
         if self._device == "cuda":
             torch.cuda.empty_cache()
         return report

@@ -22,9 +22,11 @@ from loomtune.tuner.runtime.cuda import CudaError
 
 # A launch has hung once it has taken this long, and this many times the best kernel's or the reference's time.
 _HANG_SECONDS, _FIRST_HANG_SECONDS, _HANG_FACTOR = 1.0, 5.0, 50
+# A card's launches do not wait for a busy host or for a shader compiler, so its hangs show sooner.
+_CARD_PATIENCE = 0.3
 # A kernel that is this slow, and this many times the best, is checked and timed by its first launch alone.
 _SLOW_SECONDS, _HOPELESS = 0.002, 4
-# A screen this many times the best is not followed by a full timing.
+# A screen this many times the best is not followed by a longer timing.
 _OUT_OF_THE_RUNNING = 1.15
 _FINAL_ROUNDS, _MOST_EXTRA_CASES = 3, 6
 
@@ -81,9 +83,10 @@ def _checker() -> Checker:
 
 
 def _patience(best_us: float | None) -> float:
+    share = _CARD_PATIENCE if _station.device.info.target.kind == "cuda" else 1
     if best_us is None:
-        return max(_FIRST_HANG_SECONDS, _HANG_FACTOR * _checker().oracle_seconds)
-    return max(_HANG_SECONDS, _HANG_FACTOR * best_us / 1e6)
+        return share * max(_FIRST_HANG_SECONDS, _HANG_FACTOR * _checker().oracle_seconds)
+    return max(share * _HANG_SECONDS, _HANG_FACTOR * best_us / 1e6)
 
 
 def _judged(attempt: Callable[[], float | None]) -> Measurement:
@@ -121,7 +124,7 @@ def measure(built: Built, best_us: float | None) -> Measurement:
                 latency = _timed(timer.screen, loaded, duration)
                 if latency > _OUT_OF_THE_RUNNING * best_us:
                     return latency
-            return _timed(timer.full, loaded, duration)
+            return _timed(timer.brief, loaded, duration)
 
     return _judged(attempt)
 

@@ -10,9 +10,10 @@ from loomtune.tuner.checking.helpers import COPY
 from loomtune.tuner.checking.reference import INPUT
 
 WARM_UPS, REPLAYS = 2, 7
+_BRIEF_WARM_UPS, _BRIEF_REPLAYS = 1, 3
 _ROTATED_BYTES, _FEWEST_CALLS, _MOST_COPIES = 200_000_000, 10, 256
 # A full timing makes fewer calls rather than take longer than this.
-_FULL_SECONDS, _SCREEN_SECONDS = 0.25, 0.002
+_FULL_SECONDS, _SCREEN_SECONDS = 0.25, 0.001
 
 
 def rotation(operand_bytes: int) -> tuple[int, int]:
@@ -60,10 +61,14 @@ class Timer:
         return self._time(loaded, min(max(int(_SCREEN_SECONDS / duration), 1), self._calls), 1, 1)
 
     def is_cheap(self, duration: float) -> bool:
-        """Whether a full timing costs little more than a screen."""
-        return duration * self._calls * (WARM_UPS + REPLAYS) < 2 * _SCREEN_SECONDS
+        """Whether a brief timing costs little more than a screen."""
+        return duration * self._calls * (_BRIEF_WARM_UPS + _BRIEF_REPLAYS) < 4 * _SCREEN_SECONDS
 
-    def full(self, loaded: Loaded, duration: float) -> float:
+    def brief(self, loaded: Loaded, duration: float) -> float:
+        """The calls of a full timing in fewer replays: close enough to choose finalists by."""
+        return self.full(loaded, duration, _BRIEF_WARM_UPS, _BRIEF_REPLAYS)
+
+    def full(self, loaded: Loaded, duration: float, warm_ups: int = WARM_UPS, replays: int = REPLAYS) -> float:
         if calls := int(_FULL_SECONDS / duration / (WARM_UPS + REPLAYS)):
-            return self._time(loaded, min(calls, self._calls), WARM_UPS, REPLAYS)
+            return self._time(loaded, min(calls, self._calls), warm_ups, replays)
         return self._time(loaded, 1, 0, 3 if duration < _FULL_SECONDS else 1)

@@ -124,8 +124,9 @@ class Guided(Strategy):
         self._forecast, self._forecast_of = [], (len(self.results), best)
         for part, each, option in zip(self.landscape.parts, distances, best, strict=True):
             likeness = np.exp(-(each + (from_best - each[:, option])[:, None]) / _REACH)
-            doubt = np.sqrt(np.maximum(1 - ((inverse @ likeness) * likeness).sum(axis=0), 0))
+            # Not `@`: BLAS would start threads, and wait for cores that the builders are using.
+            doubt = np.sqrt(np.maximum(1 - (np.einsum("ij,jk->ik", inverse, likeness) * likeness).sum(axis=0), 0))
             totals = np.maximum(self.landscape.estimate(best) - part.estimates[option] + part.estimates, 1e-3)
-            mean = trust * np.log(totals) + errors.mean() + weights @ likeness
+            mean = trust * np.log(totals) + errors.mean() + np.einsum("j,jk->k", weights, likeness)
             self._forecast.append(mean - scale * doubt - math.log(fastest))
         return self._forecast
