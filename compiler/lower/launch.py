@@ -42,6 +42,13 @@ class Launch:
             if not is_known:
                 raise RefusalError(f"loop {loop.var.name} is bound to {loop.thread}, so its extent must be constant")
             extents[loop.thread] = call("max", extents.get(loop.thread, loop.extent), loop.extent)
+        outermost, inner = set(), body
+        while isinstance(inner, For):
+            outermost.add(inner.thread)
+            inner = inner.body
+        for thread in extents.keys() - outermost:
+            # What stands beside an empty loop must still run.
+            extents[thread] = call("max", extents[thread], ONE)
 
         digits: dict[str | None, ThreadDigit] = {}
         threads = 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from loomtune.compiler.ir import Allocate, Block, Expr, For, Seq, Stmt, Store, Var
-from loomtune.compiler.ir.build import all_of, conjuncts
+from loomtune.compiler.ir.build import all_of, conjuncts, lt
 from loomtune.compiler.ir.stmt import BOUND, seq, when
 from loomtune.compiler.ir.traverse import Rewriter, map_children, walk
 from loomtune.compiler.lower.allreduce import AllReducer
@@ -66,7 +66,8 @@ class ThreadProgram:
         """Every thread updates its own registers, but of the threads that would write the same memory only one does."""
         launch, place = self.launch, self._sites.places[block]
         loops = [loop for loop in place.path if loop.kind == BOUND and loop.var in place.uses]
-        conditions = [launch.in_range(loops)]
+        maybe_empty = [loop for loop in place.path if loop.kind == BOUND and loop.extent.low <= 0 and loop not in loops]
+        conditions = [launch.in_range(loops), *(lt(0, loop.extent) for loop in maybe_empty)]
         if scope != "local":
             conditions.append(launch.is_first_thread(loops))
         if scope == "global":

@@ -34,7 +34,7 @@ from loomtune.compiler.ir.dtypes import HALVES, INDEX, size_of
 from loomtune.compiler.ir.index import alignment, coarsen, division_of, from_terms, terms_of
 from loomtune.compiler.ir.intrinsics import INTRINSICS
 from loomtune.compiler.ir.stmt import UNROLLED, VECTORIZED, nest, perform, seq, statements, when
-from loomtune.compiler.ir.traverse import Rewriter, expressions, map_children, nodes, operands, rewrite, substitute
+from loomtune.compiler.ir.traverse import Rewriter, expressions, loads, map_children, nodes, operands, rewrite, substitute
 
 _MOST_LANES = 128
 
@@ -186,6 +186,11 @@ class _Vectorizer:
         elements = {store.target.buffer: {store.target} for store in stores}
         for load in (*needs, *(store.target for store in stores)):
             elements.get(load.buffer, set()).add(load)
+        changed: set[Buffer] = set()
+        for stmt in body:
+            # What an earlier statement stored cannot be loaded ahead of it.
+            needs.update({load: None for load in loads(*operands(stmt)) if load.buffer in changed})
+            changed.update([stmt.target.buffer] if isinstance(stmt, Store) else [])
         before: list[Stmt] = []
         after: list[Stmt] = []
         loaded: dict[Expr, Expr] = {}

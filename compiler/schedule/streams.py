@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from loomtune.compiler.arith.digits import depends_only_on
+from loomtune.compiler.arith.image import extent_of, is_size
 from loomtune.compiler.arith.independence import repeats_walk
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import TRUE, ZERO, Axis, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
@@ -28,8 +30,9 @@ def _only_read(sch: State, loop: LoopHandle, block: BlockRef, read_buffer_index:
     (load, condition), *others = leaf.reads[buffer]
     if others or condition is not TRUE or any(index.has_load for index in load.args) or leaf.block.guard.has_load:
         raise RefusalError(f"{leaf} must read one element of {buffer}, always, at a place that does not depend on data")
-    if not load.variables.isdisjoint(leaf.variables) or any(isinstance(stmt, Block) for stmt in path):
-        raise RefusalError(f"{leaf} must be in no other block, and read {buffer} through its axes")
+    axes = {axis.var for axis in leaf.block.axes if is_size(extent_of(axis.var))}
+    if not all(depends_only_on(index, axes) for index in load.args) or any(isinstance(stmt, Block) for stmt in path):
+        raise RefusalError(f"{leaf} must be in no other block, and read {buffer} through axes of fixed extent")
     return path, leaf, load
 
 
