@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, get_args
 
-from loomtune.compiler.errors import RefusalError
 from loomtune.service import intake, names, sources
 from loomtune.service.errors import past_limit
 from loomtune.service.models import (
@@ -25,10 +24,9 @@ from loomtune.service.models import (
     Workload,
 )
 from loomtune.service.settings import Settings
-from loomtune.service.store import fleet, records, views
+from loomtune.service.store import admission, fleet, records, views
 from loomtune.service.store.database import Database, Row
 from loomtune.service.store.signals import Signals
-from loomtune.tuner.records import compiler_version
 
 if TYPE_CHECKING:
     from loomtune.service.store.queue import Queues
@@ -70,7 +68,11 @@ class Service:
             return self._queues
 
     def submit(self, request: JobRequest) -> Job:
-        return self.job(self._admit(request, *self._read(request)))
+        functions, notices = self._read(request)
+        with self.database.read() as connection:
+            workers = list(filter(fleet.takes_jobs, fleet.live_workers(connection)))
+        order = admission.Order(request, request.target or _default_target(workers), functions, notices)
+        return self.job(self._admit(order, workers))
 
     def job(self, job_id: str, wait: float = 0) -> Job:
         if not wait:
@@ -95,11 +97,9 @@ class Service:
             return views.list_trials(connection, job_id, after, limit, self._translate)
 
     def cancel(self, job_id: str) -> Job:
-        from loomtune.service.store.admission import cancel
-
         if not self.job(job_id).is_done:
             with self.queues.moves() as moves:
-                cancel(moves, job_id)
+                admission.cancel(moves, job_id)
         return self.job(job_id)
 
     def timeline(self, job_id: str, function: str | None = None, events: str | None = None) -> dict[str, Any]:
@@ -151,26 +151,9 @@ class Service:
                 raise past_limit(reason, "max_memory_bytes")
         return functions, notices
 
-    def _admit(
-        self,
-        request: JobRequest,
-        functions: Sequence[intake.Submitted],
-        notices: Sequence[str],
-        own_worker: Row | None = None,
-    ) -> str:
-        from loomtune.service.store.admission import Admission
-
-        if own_worker:
-            if not fleet.names_device(request.device, own_worker.device):
-                raise RefusalError(f"the job asks for {request.device!r}, but this machine has {own_worker.device}")
-            workers = [own_worker]
-        else:
-            with self.database.read() as connection:
-                workers = list(filter(fleet.takes_jobs, fleet.live_workers(connection)))
-        target = request.target or _default_target(workers)
+    def _admit(self, order: admission.Order, workers: Sequence[Row]) -> str:
         with self.queues.moves() as moves:
-            admission = Admission(moves, request, target, workers, compiler_version())
-            return admission.admit(functions, notices, self.settings.max_queue_length)
+            return admission.Admission(moves, order, workers).admit(self.settings.max_queue_length)
 
     def _translate(self, schedules: tuple[str, ...], source: str, target: str) -> Sequence[str]:
         is_small = sum(map(len, (*schedules, source, target))) <= _LARGEST_REMEMBERED

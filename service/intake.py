@@ -31,10 +31,12 @@ class Submitted(NamedTuple):
 
 def read_job(request: JobRequest) -> tuple[list[Submitted], tuple[str, ...]]:
     """The functions to tune, and notices about what was skipped."""
-    from loomtune.tuner.strategies import STRATEGIES
+    if request.strategy != "default":
+        # This brings NumPy, which an answer from the database does without.
+        from loomtune.tuner.strategies import STRATEGIES
 
-    if request.strategy not in STRATEGIES:
-        raise RefusalError(f"there is no strategy {request.strategy!r}; choose from {', '.join(STRATEGIES)}")
+        if request.strategy not in STRATEGIES:
+            raise RefusalError(f"there is no strategy {request.strategy!r}; choose from {', '.join(STRATEGIES)}")
     module = script.parse(request.module, {name: values[0] for name, values in request.constants.items()})
     functions = _chosen(module, request)
     require_known(request.shape, {symbol.name for each in functions for symbol in each.symbols}, "symbolic size")

@@ -4,16 +4,27 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
+from loomtune.compiler.errors import RefusalError
 from loomtune.service.core import Service
 from loomtune.service.errors import StorageError
 from loomtune.service.models import Best, BestRequest, Job, JobRequest
 from loomtune.service.settings import Settings
-from loomtune.tuner.devices import default_target
+from loomtune.service.store import fleet
+from loomtune.service.store.admission import Order
+from loomtune.tuner.devices import default_target, model_and_toolkit
+from loomtune.tuner.records import compiler_version
 
 if TYPE_CHECKING:
     from loomtune.service.worker.process import Worker
+
+
+@cache
+def _platform_here(target: str) -> str:
+    model, toolkit = model_and_toolkit(target)
+    return fleet.platform_id_of(target, model, compiler_version(), toolkit)
 
 
 class LocalService(Service):
@@ -29,9 +40,13 @@ class LocalService(Service):
     def submit(self, request: JobRequest) -> Job:
         if not self._tunes:
             return super().submit(request)
-        functions, notices = self._read(request)
-        worker = self._worker_for(request.target or default_target())
-        job_id = self._admit(request, functions, notices, worker.row)
+        order = Order(request, request.target or default_target(), *self._read(request))
+        if job_id := order.recall(self.database, partial(_platform_here, order.target)):
+            return self.job(job_id)
+        worker = self._worker_for(order.target)
+        if not fleet.names_device(request.device, worker.row.device):
+            raise RefusalError(f"the job asks for {request.device!r}, but this machine has {worker.row.device}")
+        job_id = self._admit(order, [worker.row])
         self._job_ids.add(job_id)
         worker.serve(job_id)
         return self.job(job_id)

@@ -210,8 +210,17 @@ class Problem(BaseModel):
     column: int | None = None
 
 
+def _described(error: Mapping[str, Any]) -> str:
+    place, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    if error["type"] == "literal_error":
+        return f"unknown {place} {error['input']!r:.80}: choose from {error['ctx']['expected']}"
+    if error["type"] == "extra_forbidden":
+        return f"there is no option {place!r:.80}"
+    return f"{place}: {message}" if place else message
+
+
 def describe_errors(errors: Iterable[Mapping[str, Any]]) -> str:
-    return "; ".join(": ".join(filter(None, [".".join(map(str, each["loc"])), each["msg"]])) for each in errors)
+    return "; ".join(map(_described, errors))
 
 
 def validated(model: type[_Model], fields: Mapping[str, object]) -> _Model:

@@ -28,6 +28,7 @@ class Settings(BaseSettings):
     max_trials: PositiveInt = 100_000
     max_queue_length: PositiveInt = 10_000
     max_parse_seconds: PositiveFloat = 60
+    max_parse_bytes: PositiveInt = 4 * 2**30
 
     # A worker that has been silent for this long counts as dead.
     worker_timeout_seconds: float = Field(default=10, ge=1, le=3600)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from loomtune.compiler import script
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir.stmt import Module
+from loomtune.service.models import Applied
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -40,13 +41,10 @@ def with_schedule(module: Module, schedule: str | bytes) -> Module:
         raise RefusalError(f"in the schedule: {refusal.reason}", refusal.line, refusal.column, refusal.code) from None
 
 
-def applied(
-    text: str, schedule: str | None, function: str | None, language: Language
-) -> tuple[str, str | None, tuple[str, ...]]:
-    """The script, the source if another language is asked for, and the notices."""
+def applied(text: str, schedule: str | None, function: str | None, language: Language) -> Applied:
     module = scheduled_module(text, schedule, function)
     source = None if language == "script" else render(module, language, bool(schedule))
-    return render(module, "script"), source, module.notices
+    return Applied(script=render(module, "script"), source=source, notices=list(module.notices))
 
 
 def render(module: Module, language: Language, is_scheduled: bool = True) -> str:

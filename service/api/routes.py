@@ -168,8 +168,7 @@ async def apply_schedule(
 ) -> Applied:
     """The scheduled module and its source, or the reason why the schedule is refused."""
     arguments = (request.module, request.schedule, request.function, request.emit)
-    text, source, notices = await _compiling(http, service.compute, sources.applied, *arguments)
-    return Applied(script=text, source=source, notices=list(notices))
+    return await _compiling(http, service.compute, sources.applied, *arguments)
 
 
 @router.get("/workers", dependencies=[READ])

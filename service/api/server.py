@@ -39,7 +39,7 @@ def serve(settings: Settings, host: str, port: int, worker_target: str | None) -
         address, port = listener.getsockname()[:2]
         if not is_loopback(address):
             settings = settings.model_copy(update={"require_tokens": True})
-        children = resources.enter_context(closing(Children(settings.max_parse_seconds)))
+        children = resources.enter_context(closing(Children(settings)))
         service = resources.enter_context(closing(Service(settings, children.compute)))
         if worker_target:
             # A process of its own, so that the search and the API never wait for each other.

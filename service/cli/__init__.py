@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -22,12 +24,30 @@ for module in (tuning, kernels, export, metaschedule, operations, jobs):
     app.add_typer(module.commands)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(version("loomtune"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 def _leave(message: object, status: int) -> NoReturn:
     print(display.printable(f"error: {message}"), file=sys.stderr)
     sys.exit(status)
 
 
 def main() -> None:
+    # Most of a short command is imports, which make no garbage, and the last collection frees nothing of use.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="loomtune")
     except RefusalError as refusal:

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from loomtune.compiler.errors import RefusalError
+from loomtune.service.cli import display
 from loomtune.service.cli.options import (
+    AsJson,
     EventNames,
     FunctionName,
     ModulePath,
@@ -23,18 +25,9 @@ from loomtune.service.cli.options import (
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from loomtune.compiler.ir.stmt import Function, Module
+    from loomtune.compiler.ir.stmt import Function
 
 commands = typer.Typer()
-
-
-def _load(text: str, schedule: Path | None, function: str | None) -> Module:
-    from loomtune.service.sources import scheduled_module
-
-    loaded = scheduled_module(text, read_text(schedule) if schedule else None, function)
-    for notice in loaded.notices:
-        note(f"note: {notice}")
-    return loaded
 
 
 def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
@@ -98,11 +91,16 @@ def apply(
     schedule: SchedulePath = None,
     function: FunctionName = None,
     emit: Annotated[Literal["script", "cuda", "c", "wgsl"], typer.Option(help="What to print.")] = "script",
+    as_json: AsJson = False,
 ) -> None:
     """Apply a schedule and print the result."""
-    from loomtune.service.sources import render
+    from loomtune.service.sources import applied
 
-    print(render(_load(read_text(module), schedule, function), emit, schedule is not None).rstrip("\n"))
+    result = applied(read_text(module), read_text(schedule) if schedule else None, function, emit)
+    if as_json:
+        return display.print_json(result)
+    display.print_remarks(result.notices)
+    print((result.source or result.script).rstrip("\n"))
 
 
 @commands.command()
@@ -116,10 +114,11 @@ def run(
     function: FunctionName = None,
     timeline: TimelinePath = None,
     events: EventNames = None,
+    as_json: AsJson = False,
 ) -> None:
     """Run a function once on arrays named after its buffers."""
     from loomtune.compiler.script import select_function
-    from loomtune.service.sources import timeline_of
+    from loomtune.service.sources import scheduled_module, timeline_of
     from loomtune.tuner.devices import default_target
     from loomtune.tuner.run import run_function
 
@@ -128,7 +127,9 @@ def run(
     if target is None:
         note(f"target: {(target := default_target())}")
     text = read_text(module)
-    chosen, arrays = select_function(_load(text, schedule, function), function), _read_arrays(inputs)
+    loaded = scheduled_module(text, read_text(schedule) if schedule else None, function)
+    display.print_remarks(loaded.notices)
+    chosen, arrays = select_function(loaded, function), _read_arrays(inputs)
     if best:
         chosen = _best_variant(text, chosen, arrays, target)
     timers = timeline and _timer_buffer(chosen)
@@ -136,3 +137,6 @@ def run(
     _write_arrays(outputs, results)
     if timeline and timers:
         write_json(timeline, timeline_of(results[timers], events))
+    if as_json:
+        written = {name: {"shape": array.shape, "dtype": array.dtype.name} for name, array in results.items()}
+        display.print_json({"function": chosen.name, "target": target, "outputs": written})

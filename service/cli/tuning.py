@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,6 +19,7 @@ from loomtune.service.cli.options import (
     Shapes,
     TargetName,
     TimelinePath,
+    note,
     read_text,
     write_json,
 )
@@ -78,6 +80,8 @@ def tune(
     space = {"schedule": schedule and read_text(schedule), "constants": constant, "reference": reference}
     launch = {"initial": initial, "priority": priority}
     request = validated(JobRequest, {**what, **budget, **space, **launch})
+    # `timeout` and batch systems end a command this way, and its search should be given up as on Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with open_backend(tunes=wait) as backend:
         job = backend.submit(request)
         if not wait:
@@ -86,6 +90,7 @@ def tune(
             watch_job(backend, job, as_json)
         except KeyboardInterrupt:
             backend.cancel(job.id)
+            note("Cancelled. The trials so far are kept, and the next search goes on from them.")
             raise
         if timeline:
             write_json(timeline, backend.timeline(job.id, events=events))

@@ -4,60 +4,138 @@ from __future__ import annotations
 
 import uuid
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sqlalchemy as sa
 
 from loomtune.service.errors import QueueFullError
 from loomtune.service.models import JobRequest
 from loomtune.service.store import fleet
-from loomtune.service.store.database import Now, Row, insert_new
-from loomtune.service.store.queue import PLACED, Moves
-from loomtune.service.store.schema import IS_ACTIVE, digest, jobs, platforms, samples, searches, tasks, workloads
+from loomtune.service.store.database import Database, Now, Row, insert_new
+from loomtune.service.store.schema import (
+    IS_ACTIVE,
+    PLACED,
+    digest,
+    jobs,
+    platforms,
+    samples,
+    searches,
+    tasks,
+    workloads,
+)
+from loomtune.tuner.records import compiler_version
 
 if TYPE_CHECKING:
     from loomtune.service.intake import Sample, Submitted
+    from loomtune.service.store.queue import Moves
 
 _BUDGET = {"seconds", "trials", "strategy", "seed"}
 _SPACE = {"schedule", "constants", "reference", "initial"}
+_FINISHED = (
+    sa.select(*searches.c["id", "platform_id", "options", "trial_count", "seconds"], *platforms.c["device", "compiler"])
+    .join(platforms)
+    .where(*(column == sa.bindparam(column.name) for column in searches.c["workload_key", "target", "sizes", "space"]))
+    .where(searches.c.status == "succeeded", searches.c.latency_us.is_not(None))
+    .order_by(searches.c.updated_at.desc())
+)
+
+
+class Link(NamedTuple):
+    """Ties the task at a position to the search of one of its samples."""
+
+    position: int
+    search_id: str
+    is_reused: bool
+
+
+class Order:
+    """What one job asks for."""
+
+    def __init__(
+        self, request: JobRequest, target: str, functions: Sequence[Submitted], notices: Sequence[str]
+    ) -> None:
+        self.request, self.target, self.functions = request, target, functions
+        self._notices = notices
+
+    def space(self, function: Submitted) -> dict[str, Any]:
+        """The user's trace, constants and checks. Empty where the rules span the space."""
+        request = self.request
+        whole_module = {"text": request.module, "function": function.name}
+        own = request.model_dump(include=_SPACE, exclude_defaults=True)
+        return own | whole_module if request.constants or request.reference else own
+
+    def place(self, function: Submitted, sample: Sample) -> dict[str, str]:
+        """The columns that all searches of one problem share."""
+        space = self.space(function)
+        return {
+            "workload_key": function.key,
+            "target": self.target,
+            "sizes": ",".join(map(str, sample.sizes)),
+            "space": digest(space, function.script) if space else "",
+        }
+
+    def answers(self, connection: sa.Connection, place: Mapping[str, str]) -> dict[str, Row]:
+        """The latest finished search on each platform where those so far have put in the effort asked for."""
+        by_platform: dict[str, list[Row]] = {}
+        for row in () if self.request.more else connection.execute(_FINISHED, place):
+            if fleet.names_device(self.request.device, row.device):
+                by_platform.setdefault(row.platform_id, []).append(row)
+        return {platform: rows[0] for platform, rows in by_platform.items() if _covers(rows, self.request)}
+
+    def record(self, connection: sa.Connection, links: Sequence[Link]) -> str:
+        job_id, request = uuid.uuid4().hex, self.request
+        job = {"target": self.target, "device": request.device, "priority": request.priority, "notices": self._notices}
+        connection.execute(jobs.insert().values(id=job_id, created_at=Now(), **job))
+        texts = [
+            {"position": position, "function": each.name, "script": each.script, "symbols": each.symbols}
+            for position, each in enumerate(self.functions)
+        ]
+        connection.execute(tasks.insert().values(job_id=job_id), texts)
+        connection.execute(samples.insert().values(job_id=job_id, is_cancelled=False), [x._asdict() for x in links])
+        return job_id
+
+    def recall(self, database: Database, platform_here: Callable[[], str]) -> str | None:
+        """Records the job as done if this machine has every answer. That needs no queue, device or worker."""
+        links = []
+        with database.read() as connection:
+            for position, function in enumerate(self.functions):
+                for sample in function.samples:
+                    found = self.answers(connection, self.place(function, sample))
+                    if not found or platform_here() not in found:
+                        return None
+                    links.append(Link(position, found[platform_here()].id, True))
+        with database.write() as connection:
+            return self.record(connection, links)
 
 
 class Admission:
     """One job on its way in. `workers` are those that may be given it."""
 
-    def __init__(self, moves: Moves, request: JobRequest, target: str, workers: Sequence[Row], compiler: str) -> None:
+    def __init__(self, moves: Moves, order: Order, workers: Sequence[Row]) -> None:
         self._moves = moves
         self._connection = moves.connection
-        self._request = request
-        self._target = target
-        self._workers = [worker for worker in workers if fleet.fits(worker, target, request.device, 0)]
-        self._compiler = compiler
-        self._own_space = request.model_dump(include=_SPACE, exclude_defaults=True)
+        self._order = order
+        self._request = order.request
+        self._workers = [worker for worker in workers if fleet.fits(worker, order.target, order.request.device, 0)]
         counts = sa.select(searches.c.queue, sa.func.count()).where(IS_ACTIVE).group_by(searches.c.queue)
         self._load = Counter(dict(self._connection.execute(counts).all()))
 
-    def admit(self, functions: Sequence[Submitted], notices: Sequence[str], most_queued: int) -> str:
-        job_id, request, before = uuid.uuid4().hex, self._request, self._load.total()
-        job = {"target": self._target, "device": request.device, "priority": request.priority, "notices": notices}
-        self._connection.execute(jobs.insert().values(id=job_id, created_at=Now(), **job))
-        for position, function in enumerate(functions):
-            task = {"job_id": job_id, "position": position}
-            text = {"function": function.name, "script": function.script, "symbols": function.symbols}
-            self._connection.execute(tasks.insert(), task | text)
-            workload = self._workload(function)
+    def admit(self, most_queued: int) -> str:
+        links, before = [], self._load.total()
+        for position, function in enumerate(self._order.functions):
             # One model for all samples, because together they make one dispatch table.
             queue = self._route(max(sample.memory_bytes for sample in function.samples))
             for sample in function.samples:
-                search_id, is_reused = self._search(function, workload, sample, queue)
-                link = {"search_id": search_id, "is_reused": is_reused, "is_cancelled": False}
-                self._connection.execute(samples.insert(), task | link)
+                place = self._order.place(function, sample)
+                answer = self._answer(place)
+                links.append(Link(position, answer or self._search(function, sample, place, queue), bool(answer)))
             if self._load.total() > max(before, most_queued):
                 raise QueueFullError(
                     f"the queue has {before} searches and no room for this job; try again later "
                     f"(the limit of {most_queued} is the setting LOOMTUNE_MAX_QUEUE_LENGTH)"
                 )
-        return job_id
+        return self._order.record(self._connection, links)
 
     def _workload(self, function: Submitted) -> Row:
         text = {"name": function.name, "script": function.script, "symbols": function.symbols}
@@ -70,27 +148,16 @@ class Admission:
         sizes = Counter(worker.queue for worker in self._workers if worker.memory_bytes >= memory_bytes)
         return min(sizes, key=lambda queue: (self._load[queue] + 1) / sizes[queue], default=None)
 
-    def _search(self, function: Submitted, workload: Row, sample: Sample, queue: str | None) -> tuple[str, bool]:
-        request = self._request
+    def _search(self, function: Submitted, sample: Sample, place: Mapping[str, str], queue: str | None) -> str:
+        request, options, workload = self._request, self._order.space(function), self._workload(function)
         # A user's trace and checks speak of the user's own names. The rules can work in anyone's.
-        text: Submitted | Row = function if self._own_space else workload
-        options = self._own_space.copy()
-        if request.constants or request.reference:
-            options |= {"text": request.module, "function": function.name}
-        place = {
-            "workload_key": function.key,
-            "target": self._target,
-            "sizes": ",".join(map(str, sample.sizes)),
-            "space": digest(options, text.script) if options else "",
-        }
-        if not request.more and (answer := self._answer(place)):
-            return answer, True
+        text: Submitted | Row = function if options else workload
         options |= request.model_dump(include=_BUDGET) | {"sizes": dict(zip(text.symbols, sample.sizes, strict=True))}
         fingerprint = digest(place, options, request.device and request.device.lower())
         twin = self._connection.execute(sa.select(*PLACED).where(searches.c.fingerprint == fingerprint, IS_ACTIVE))
         if search := twin.first():
             self._merge(search, queue)
-            return search.id, False
+            return str(search.id)
         new = searches.insert().values(
             **place,
             id=uuid.uuid4().hex,
@@ -114,7 +181,7 @@ class Admission:
         self._load[queue] += 1
         if queue:
             self._moves.place(search, queue)
-        return search.id, False
+        return str(search.id)
 
     def _merge(self, search: Row, queue: str | None) -> None:
         priority = max(search.priority, self._request.priority)
@@ -124,24 +191,13 @@ class Admission:
         elif priority > search.priority:
             self._connection.execute(searches.update().where(searches.c.id == search.id).values(priority=priority))
 
-    def _answer(self, place: dict[str, Any]) -> str | None:
-        """The latest finished search, if those so far have put in the effort asked for on a platform still in use."""
-        query = (
-            sa.select(*searches.c["id", "platform_id", "options", "trial_count", "seconds"], platforms.c.device)
-            .join(platforms)
-            .where(*(searches.c[name] == value for name, value in place.items()))
-            .where(searches.c.status == "succeeded", searches.c.latency_us.is_not(None))
-            .order_by(searches.c.updated_at.desc())
-        )
-        if self._workers:
-            query = query.where(platforms.c.id.in_({worker.platform_id for worker in self._workers}))
-        else:
-            query = query.where(platforms.c.compiler == self._compiler)
-        by_platform: dict[str, list[Row]] = {}
-        for row in self._connection.execute(query):
-            if fleet.names_device(self._request.device, row.device):
-                by_platform.setdefault(row.platform_id, []).append(row)
-        return next((rows[0].id for rows in by_platform.values() if _covers(rows, self._request)), None)
+    def _answer(self, place: Mapping[str, str]) -> str | None:
+        """From a platform still in use or, with no worker to ask, from any with this compiler."""
+        in_use = {worker.platform_id for worker in self._workers}
+        for platform, row in self._order.answers(self._connection, place).items():
+            if platform in in_use if in_use else row.compiler == compiler_version():
+                return str(row.id)
+        return None
 
 
 def _covers(finished: Sequence[Row], request: JobRequest) -> bool:

@@ -86,7 +86,10 @@ class Database:
         self.url = database_url(setting)
         self.is_sqlite = self.url.drivername == "sqlite"
         if self.is_sqlite:
-            Path(str(self.url.database)).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                Path(str(self.url.database)).parent.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise StorageError(f"cannot make a folder for the database {self}: {error.strerror}") from None
             arguments = {"timeout": _BUSY_SECONDS}
         else:
             arguments = {name: value for name, value in _POSTGRES_ARGUMENTS.items() if name not in self.url.query}

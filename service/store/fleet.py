@@ -56,9 +56,13 @@ def takes_jobs(worker: Row) -> bool:
     return bool(worker.state == "serving" and not worker.is_private)
 
 
+def platform_id_of(target: str, device: str, compiler: str, toolkit: str) -> str:
+    return digest(target, device, compiler, toolkit)[:16]
+
+
 def register_platform(connection: sa.Connection, info: DeviceInfo) -> str:
     names = {"target": info.target.kind, "device": info.model, "compiler": info.compiler, "toolkit": info.toolkit}
-    platform_id = digest(*names.values())[:16]
+    platform_id = platform_id_of(**names)
     current = {"machine": info.target._asdict(), "started_at": Now()}
     connection.execute(insert_new(connection, platforms).values(id=platform_id, **names, **current))
     connection.execute(platforms.update().where(platforms.c.id == platform_id).values(current))

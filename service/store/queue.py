@@ -13,7 +13,7 @@ from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 
 from loomtune.service.errors import StorageError
 from loomtune.service.store.database import Database, Now, Row
-from loomtune.service.store.schema import IS_ACTIVE, searches
+from loomtune.service.store.schema import IS_ACTIVE, PLACED, searches
 from loomtune.service.store.signals import signal
 
 APPLICATION = "loomtune"
@@ -26,8 +26,6 @@ _KEPT = timedelta(hours=1)
 
 # Without a handler of ours DBOS installs its own, which prints every migration.
 logging.getLogger("dbos").addHandler(logging.NullHandler())
-
-PLACED = searches.c["id", "generation", "queue", "priority", "status", "deaths"]
 
 
 class Moves:

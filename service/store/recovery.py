@@ -9,8 +9,8 @@ import sqlalchemy as sa
 
 from loomtune.service.store import fleet
 from loomtune.service.store.database import Row
-from loomtune.service.store.queue import PLACED, Queues, search_of
-from loomtune.service.store.schema import IS_ACTIVE, samples, searches, workers
+from loomtune.service.store.queue import Queues, search_of
+from loomtune.service.store.schema import IS_ACTIVE, PLACED, samples, searches, workers
 
 MOST_DEATHS = 3
 _BATCH = 100

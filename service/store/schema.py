@@ -114,6 +114,8 @@ searches = sa.Table(
     sa.Index("ix_searches_records", "workload_key", sqlite_where=IS_RECORD, postgresql_where=IS_RECORD),
     sa.Index("ix_searches_family", "family", "updated_at", sqlite_where=IS_RECORD, postgresql_where=IS_RECORD),
 )
+# What putting a search on a queue needs to know of it.
+PLACED = searches.c["id", "generation", "queue", "priority", "status", "deaths"]
 
 trials = sa.Table(
     "trials",

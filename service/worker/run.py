@@ -35,6 +35,8 @@ class Run:
         self._claim = claim
         self._checked_at = time.monotonic()
         self._is_lost = False
+        # The first trial is shown as soon as it is there.
+        self._round_seconds = 0.0
         self._search: Search | None = None
 
     def to_the_end(self) -> None:
@@ -111,7 +113,8 @@ class Run:
 
     def _round(self) -> None:
         assert self._search
-        trials = self._search.round(seconds=_ROUND_SECONDS, cancelled=self._is_interrupted)
+        trials = self._search.round(seconds=self._round_seconds, cancelled=self._is_interrupted)
+        self._round_seconds = _ROUND_SECONDS
         self._claim.store(trials, time.monotonic() - self._origin)
         self._checked_at = time.monotonic()
 
