@@ -82,7 +82,9 @@ class _Writer:
         self._depth = self._visits = 0
 
     def function(self, name: str, function: _Node) -> str:
-        buffers = {var.index: each for var, each in function["buffer_map"].pairs()} if "buffer_map" in function.data else {}
+        buffers = (
+            {var.index: each for var, each in function["buffer_map"].pairs()} if "buffer_map" in function.data else {}
+        )
         params = []
         for var in function["params"]:
             buffer = buffers.get(var.index, var)
@@ -162,7 +164,9 @@ class _Writer:
             case "Cast":
                 return f"T.Cast({node.dtype!r}, {self._value(node['value'])})"
             case "Select":
-                return f"T.Select{_tuple(self._value(node[part]) for part in ('condition', 'true_value', 'false_value'))}"
+                return (
+                    f"T.Select{_tuple(self._value(node[part]) for part in ('condition', 'true_value', 'false_value'))}"
+                )
             case "Call" if node["op"].kind == "Op":
                 op, args = _word(node["op"].data.rpartition(".")[2]), list(node["args"])
                 if op == "large_uint_imm":

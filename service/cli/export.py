@@ -96,6 +96,8 @@ def export(
     best, texts = _fetch(request, forms)
     if not all(entry.is_final for entry in best.dispatch):
         note("note: this is the best so far of a search that has not finished")
+    if any(entry.is_stale for entry in best.dispatch):
+        note("note: this was measured with an older compiler or toolkit; `loomtune tune` verifies it again")
     if not paths:
         return print(texts[0], end="")
     for path, text in zip(paths, texts, strict=True):

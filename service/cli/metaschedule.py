@@ -21,8 +21,8 @@ def _described(outcome: Outcome) -> str:
     place = f"record {outcome.line}" + (f" (workload {outcome.workload})" if outcome.workload else "")
     if outcome.latency_us is None or outcome.claimed_us is None:
         return f"{place}: {outcome.status}: {outcome.reason}"
-    times = f"{display.duration(outcome.latency_us)} on {outcome.target}; TVM had {display.duration(outcome.claimed_us)}"
-    return f"{place}: verified, {times}"
+    measured, claimed = map(display.duration, (outcome.latency_us, outcome.claimed_us))
+    return f"{place}: verified, {measured} on {outcome.target}; TVM had {claimed}"
 
 
 @commands.command("import")

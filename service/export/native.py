@@ -18,6 +18,15 @@ _TYPES = {"float32": "float", "float64": "double", "float16": "void", "bfloat16"
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _SWIZZLES = {32: "32B", 64: "64B", 128: "128B"}
 _INCLUDE = re.compile(r"(?m)^#include .*\n")
+_KERNEL = re.compile(r'(?ms)^extern "C" __global__ void (__launch_bounds__\(.*?\)) ([^\n]*) \{$(.*?)^\}$')
+# nvcc makes a pass for each architecture, and even for `-arch=sm_90a` one of them lacks that card's own instructions.
+# Such a pass gets a kernel that cannot be launched, which `launch_kernel` knows by its bounds.
+_GUARDED_KERNEL = r"""#if LOOMTUNE_HAS_INSTRUCTIONS
+static __global__ void \1 \2 {\3}
+#else
+static __global__ void __launch_bounds__(1) \2 { __trap(); }
+#endif"""
+_ONLY_ON_HOPPER = re.compile(r"\b(wgmma|setmaxnreg)\.")
 _TRY = "#define TRY(call) do { int status_ = (int)(call); if (status_) return status_; } while (0)\n"
 
 
@@ -48,7 +57,9 @@ class Launcher:
                 f"Launches on the stream. Each pointer is to the current card's memory, aligned to {self._alignment}.",
                 "It waits for the stream only if the function takes indices from its data, and never in a capture.",
             ]
-            checked = "After synchronizing with a graph's replay: whether an index taken from the data was out of range."
+            checked = (
+                "After synchronizing with a graph's replay: whether an index taken from the data was out of range."
+            )
             check = f"\n{comment('//', [checked])}int {self._name}_check({self._name}_state *state);\n"
         else:
             advice, check = ["Returns when the outputs are written."], ""
@@ -103,10 +114,12 @@ class Launcher:
 
     def _requirements(self) -> str:
         if self._is_gpu:
-            lowest = self._drafts.target.capability * 10
-            message = f"These kernels are for sm_{self._architecture}. Build with: {self._command()}"
-            quiet = "#pragma nv_diag_suppress 177, 550\n"
-            return f'#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < {lowest}\n#error "{message}"\n#endif\n{quiet}'
+            conditions = [f"__CUDA_ARCH__ >= {(lowest := self._drafts.target.capability * 10)}"]
+            if any(_ONLY_ON_HOPPER.search(built.source) for built in self._drafts.built):
+                conditions.append("defined(__CUDA_ARCH_FEAT_SM90_ALL)")
+            return self._filled(
+                "architecture.cu", condition=" && ".join(conditions), lowest=lowest, command=self._command()
+            )
         ignored = ("psabi", "unknown-pragmas", "parentheses", "unused", "unused-function", "unused-variable")
         return "".join(f'#pragma GCC diagnostic ignored "-W{warning}"\n' for warning in ignored)
 
@@ -124,7 +137,7 @@ class Launcher:
     def _kernels(self, number: int, source: str) -> str:
         """With names that neither another variant nor another export in the same program can clash with."""
         if self._is_gpu:
-            body = _INCLUDE.sub("", source).replace('extern "C" __global__', "static __global__")
+            body = _KERNEL.sub(_GUARDED_KERNEL, _INCLUDE.sub("", source))
             return f"namespace {self._name}_variant{number} {{\n{body}}}\n"
         body = source.replace("void loomtune_call(", "static void lt_call(")
         return re.sub(r"\b(?=(?:lt|part)_|(?:b?float|u?int|bool)\d*x\d+\b)", f"variant{number}_", body)
@@ -164,7 +177,9 @@ class Launcher:
                 launch = self._launch(f"{self._name}_variant{number}", kernel, first + len(workspace))
                 lines += ["{", *(f"  {line}" for line in launch), "}"]
             lines.append("return LOOMTUNE_OK;" if fault is None else "return await_fault(state, stream);")
-        parameters = f"{self._name}_state *state, void **buffers, int64_t *sizes{', cudaStream_t stream' * self._is_gpu}"
+        parameters = (
+            f"{self._name}_state *state, void **buffers, int64_t *sizes{', cudaStream_t stream' * self._is_gpu}"
+        )
         return _function(f"static int run_variant{number}({parameters})", lines)
 
     def _launch(self, namespace: str, kernel: KernelPlan, buffer_count: int) -> list[str]:

@@ -11,7 +11,8 @@ from loomtune.tuner.runtime.cuda import CudaError, CudaProgram, check, driver
 _CAPTURE_RELAXED, _STREAM_NON_BLOCKING = 2, 1
 _NO_DESTRUCTOR_SYNC, _MOVE_REFERENCE = 1, 1
 _PORTABLE_AND_MAPPED = 3
-_MOST_STREAMS = 32
+# More than PyTorch has in its pools for two priorities, which hand their streams out in turn.
+_MOST_STREAMS = 80
 _SEMAPHORE_BYTES = 64
 
 

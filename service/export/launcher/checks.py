@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from loomtune.service.export.launcher.tensors import Layout, Reader
+from loomtune.service.export.launcher.tensors import Layout
 from loomtune.tuner.runtime.plan import Plan, infer_sizes, nearest, workspace_layout
 
 LARGEST_SYMBOL = 2**40
@@ -56,8 +56,11 @@ class Case:
         self.device, self.sizes = device, sizes
         self.variant = nearest([each["sample"] for each in spec["variants"]], sizes)
         self.plan = plan = spec["variants"][self.variant]["plan"]
-        # For the target's own use: the arguments, bound at the first call.
+        # The addresses that last passed the checks. A program's loop tends to pass the same ones again.
+        self.checked: list[int] | None = None
+        # For the target's own use: the launch, and the addresses that it is bound to.
         self.call: Any = None
+        self.bound: list[int] = []
 
         zeroed, self.zeroed_bytes = workspace_layout(split_workspace(plan, True), sizes)
         scratch, self.scratch_bytes = workspace_layout(split_workspace(plan, False), sizes)
@@ -76,7 +79,7 @@ class Case:
             if other > one or other not in written
         ]
 
-    def check_addresses(self, pointers: Sequence[int]) -> None:
+    def check_addresses(self, pointers: list[int]) -> None:
         for position, alignment in self._alignments:
             if pointers[position] % alignment or not pointers[position]:
                 name = self.plan["params"][position]["name"]
@@ -87,6 +90,7 @@ class Case:
             if -other_length < pointers[other] - pointers[one] < length:
                 output, name = (self.plan["params"][position]["name"] for position in (one, other))
                 raise ValueError(f"{output} is written, so it must not share memory with {name}")
+        self.checked = pointers
 
     def fits(self, workspace: Workspace) -> bool:
         return workspace.zeroed_bytes >= self.zeroed_bytes and workspace.scratch_bytes >= self.scratch_bytes
@@ -114,6 +118,7 @@ class Kernel:
         plan = spec["variants"][0]["plan"]
         self.name, self.params, self._symbols = plan["name"], plan["params"], plan["symbols"]
         self._case = functools.lru_cache(maxsize=1024)(self._new_case)
+        self._last: tuple[Sequence[Layout], Case] | None = None
 
     def __call__(self, *tensors: Any, sizes: Mapping[str, int] | None = None) -> None:
         raise NotImplementedError
@@ -121,19 +126,22 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<{self.name}({', '.join(param['name'] for param in self.params)}), tuned on {self.spec['device']}>"
 
-    def _admit(
-        self, readers: Sequence[Reader], tensors: Sequence[Any], stream: int, sizes: Mapping[str, int] | None
-    ) -> tuple[Case, Sequence[int], object]:
-        """The case, the tensors' addresses, and what must be kept for as long as they are used."""
-        if len(tensors) != len(self.params):
-            names = ", ".join(param["name"] for param in self.params)
-            raise TypeError(f"{self.name} takes {len(self.params)} tensors ({names}), but got {len(tensors)}")
-        pointers, layouts, owners = zip(*[read(each, stream) for read, each in zip(readers, tensors)])  # noqa: B905
-        case = self._case(layouts, tuple(sizes.items()) if sizes else ())
-        case.check_addresses(pointers)
-        return case, pointers, owners
+    def _admit(self, pointers: list[int], layouts: Sequence[Layout], sizes: Mapping[str, int] | None) -> Case:
+        if sizes:
+            case = self._case(tuple(layouts), tuple(sizes.items()))
+        elif (last := self._last) and last[0] == layouts:
+            # Comparing layouts takes half as long as hashing them.
+            case = last[1]
+        else:
+            self._last = layouts, (case := self._case(tuple(layouts), ()))
+        if pointers != case.checked:
+            case.check_addresses(pointers)
+        return case
 
     def _new_case(self, layouts: Sequence[Layout], given: Sequence[tuple[str, int]]) -> Case:
+        if len(layouts) != len(self.params):
+            names = ", ".join(param["name"] for param in self.params)
+            raise TypeError(f"{self.name} takes {len(self.params)} tensors, outputs too ({names}), not {len(layouts)}")
         first = str(layouts[0][2])
         for param, (_, dtype, device, is_dense, is_writable) in zip(self.params, layouts, strict=True):
             name, found = param["name"], str(dtype).removeprefix("torch.")

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from loomtune.service.export.launcher.checks import NO_WORKSPACE, OUT_OF_RANGE, Case, Kernel, Spec, Variant, Workspace
-from loomtune.service.export.launcher.tensors import readers_of
+from loomtune.service.export.launcher.tensors import reader_of
 from loomtune.tuner.runtime.cpu import CpuProgram
 
 
@@ -42,7 +42,8 @@ class CpuKernel(Kernel):
         self._idle: list[tuple[Workspace, mmap.mmap | None]] = []
 
     def __call__(self, *tensors: Any, sizes: Mapping[str, int] | None = None) -> None:
-        case, pointers, _owners = self._admit(readers_of(*map(type, tensors))[0], tensors, 0, sizes)
+        pointers, layouts, _owners = reader_of(*map(type, tensors))[0](tensors, 0)
+        case = self._admit(pointers, layouts, sizes)
         program = self._programs.get(case.variant) or self._load(case.variant)
         if not case.plan["workspace"]:
             return program.bind(pointers, case.sizes)()

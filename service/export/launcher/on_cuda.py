@@ -2,13 +2,13 @@
 
 import ctypes
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from ctypes import byref, c_void_p
 from typing import Any
 
 from loomtune.service.export.launcher.card import Card
 from loomtune.service.export.launcher.checks import OUT_OF_RANGE, Case, Kernel, Spec
-from loomtune.service.export.launcher.tensors import readers_of
+from loomtune.service.export.launcher.tensors import reader_of
 from loomtune.tuner.runtime.cuda import check, driver
 
 
@@ -30,12 +30,13 @@ class CudaKernel(Kernel):
 
     def __call__(self, *tensors: Any, sizes: Mapping[str, int] | None = None, stream: Any = None) -> None:
         """`stream` is a handle, or a stream of PyTorch or CuPy. The default is their current one."""
-        readers, current_stream = readers_of(*map(type, tensors))
+        read, current_stream = reader_of(*map(type, tensors))
         if stream is None:
             stream = current_stream(tensors)
         elif not isinstance(stream, int):
             stream = stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.ptr
-        case, pointers, _owners = self._admit(readers, tensors, stream, sizes)
+        pointers, layouts, _owners = read(tensors, stream)
+        case = self._admit(pointers, layouts, sizes)
         is_foreign = False
         try:
             with self._lock:
@@ -61,7 +62,7 @@ class CudaKernel(Kernel):
         self._cards[device] = Card(self.spec, int(device.partition(":")[2]))
         return self._cards[device]
 
-    def _launch(self, card: Card, case: Case, pointers: Sequence[int], stream: int) -> ctypes.c_int32 | None:
+    def _launch(self, card: Card, case: Case, pointers: list[int], stream: int) -> ctypes.c_int32 | None:
         """Gives the fault word to wait for, if there is one."""
         awaited = None
         if case.plan["workspace"]:
@@ -78,8 +79,11 @@ class CudaKernel(Kernel):
             pointers = [*pointers, *addresses]
         if case.call is None:
             case.call = card.program(case.variant).bind(pointers, case.sizes)
-        else:
+        elif pointers != case.bound:
+            # Should it fail half way, the call is bound to neither.
+            case.bound = []
             case.call.rebind(pointers)
+        case.bound = pointers
         case.call(stream)
         return awaited
 

@@ -9,8 +9,10 @@ from typing import Any
 # Shape, dtype, device, whether it is dense and row-major, and whether it may be written. Each part is the library's own
 # hashable object, which is put into words only the first time that it is seen.
 Layout = tuple[Sequence[int], object, object, bool, bool]
-# From a tensor and the stream that will use it: its address, its layout, and what keeps that address valid.
-Reader = Callable[[Any, int], tuple[int, Layout, object]]
+# Tensors' addresses, their layouts, and what keeps those addresses valid.
+Reading = tuple[list[int], Sequence[Layout], object]
+# From tensors and the stream that will use them.
+Reader = Callable[[Sequence[Any], int], Reading]
 
 _LEGACY_DEFAULT_STREAM = 1
 _DLPACK_CPU, _DLPACK_CUDA = (1, 3), (2, 13)
@@ -58,8 +60,9 @@ def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def _read_dlpack(tensor: Any, stream: int) -> tuple[int, Layout, object]:
-    """The capsule is only borrowed, so it releases the tensor itself when the call ends."""
+def _read_dlpack(tensors: Sequence[Any], stream: int) -> Reading:
+    """Takes one tensor. Its capsule is only borrowed, so it releases the tensor itself when the call ends."""
+    (tensor,) = tensors
     kind, ordinal = tensor.__dlpack_device__()
     # The producer makes this stream wait for its own work on the tensor.
     wanted = (stream or _LEGACY_DEFAULT_STREAM) if kind in _DLPACK_CUDA else None
@@ -78,34 +81,46 @@ def _read_dlpack(tensor: Any, stream: int) -> tuple[int, Layout, object]:
     dtype = f"{_DLPACK_KINDS.get(found.code, 'unknown')}{found.bits * found.lanes}".replace("bool8", "bool")
     device = "cpu" if kind in _DLPACK_CPU else f"cuda:{ordinal}" if kind in _DLPACK_CUDA else f"DLPack device {kind:d}"
     is_dense = found.lanes == 1 and (not found.strides or _is_dense(shape, found.strides[: found.ndim]))
-    return found.data + found.byte_offset, (shape, dtype, device, is_dense, is_writable), capsule
+    return [found.data + found.byte_offset], [(shape, dtype, device, is_dense, is_writable)], capsule
 
 
-def _read_torch(tensor: Any, stream: int) -> tuple[int, Layout, object]:
-    # A view that is negated lazily does not hold its values.
-    is_dense = tensor.is_contiguous() and not tensor.is_neg()
-    return tensor.data_ptr(), (tensor.shape, tensor.dtype, tensor.device, is_dense, True), None
+def _read_torch(tensors: Sequence[Any], stream: int) -> Reading:
+    pointers, layouts = [], []
+    for each in tensors:
+        pointers.append(each.data_ptr())
+        # A view that is negated lazily does not hold its values.
+        layouts.append((each.shape, each.dtype, each.device, each.is_contiguous() and not each.is_neg(), True))
+    return pointers, layouts, None
 
 
-def _read_cupy(array: Any, stream: int) -> tuple[int, Layout, object]:
-    return array.data.ptr, (array.shape, array.dtype, f"cuda:{array.device.id}", array.flags.c_contiguous, True), None
+def _read_cupy(arrays: Sequence[Any], stream: int) -> Reading:
+    layouts = [
+        (each.shape, each.dtype, f"cuda:{each.data.device_id}", each.flags.c_contiguous, True) for each in arrays
+    ]
+    return [each.data.ptr for each in arrays], layouts, None
 
 
-def _read_numpy(array: Any, stream: int) -> tuple[int, Layout, object]:
-    flags = array.flags
-    return array.ctypes.data, (array.shape, array.dtype, "cpu", flags.c_contiguous, flags.writeable), None
+def _read_numpy(arrays: Sequence[Any], stream: int) -> Reading:
+    layouts = [(each.shape, each.dtype, "cpu", each.flags.c_contiguous, each.flags.writeable) for each in arrays]
+    return [each.ctypes.data for each in arrays], layouts, None
 
 
-def _torch_stream(tensor: Any) -> int:
+def _read_mixed(readers: Sequence[Reader], tensors: Sequence[Any], stream: int) -> Reading:
+    readings = [read([each], stream) for read, each in zip(readers, tensors, strict=True)]
+    return [each[0][0] for each in readings], [each[1][0] for each in readings], readings
+
+
+def _torch_stream(position: int, tensors: Sequence[Any]) -> int:
     # `torch.cuda.current_stream` builds an object, which takes longer than all the checks together.
+    tensor = tensors[position]
     return sys.modules["torch"]._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
 
 
-def _cupy_stream(array: Any) -> int:
-    return int(sys.modules["cupy"].cuda.get_current_stream(array.device.id).ptr)
+def _cupy_stream(position: int, arrays: Sequence[Any]) -> int:
+    return int(sys.modules["cupy"].cuda.get_current_stream(arrays[position].data.device_id).ptr)
 
 
-_LIBRARIES: dict[tuple[str, str], tuple[Reader, Callable[[Any], int] | None]] = {
+_LIBRARIES: dict[tuple[str, str], tuple[Reader, Callable[[int, Sequence[Any]], int] | None]] = {
     ("torch", "Tensor"): (_read_torch, _torch_stream),
     ("cupy", "ndarray"): (_read_cupy, _cupy_stream),
     ("numpy", "ndarray"): (_read_numpy, None),
@@ -113,8 +128,8 @@ _LIBRARIES: dict[tuple[str, str], tuple[Reader, Callable[[Any], int] | None]] = 
 
 
 @functools.lru_cache(maxsize=64)
-def readers_of(*types: type) -> tuple[list[Reader], Callable[[Sequence[Any]], int]]:
-    """A reader for each type, and how to find the current stream of the first library that has one.
+def reader_of(*types: type) -> tuple[Reader, Callable[[Sequence[Any]], int]]:
+    """How to read tensors of these types, and how to find the current stream of the first library that has one.
 
     Tensors of any other library go through DLPack, which orders them with that stream.
     """
@@ -130,4 +145,6 @@ def readers_of(*types: type) -> tuple[list[Reader], Callable[[Sequence[Any]], in
         if reader is _read_dlpack and not hasattr(kind, "__dlpack__"):
             raise TypeError(f"argument {position + 1} is a {kind.__name__}, not a tensor with __dlpack__")
         readers.append(reader)
-    return readers, lambda tensors: leader(tensors[first]) if leader else 0
+    is_uniform = len(set(readers)) == 1 and _read_dlpack not in readers
+    read = readers[0] if is_uniform else functools.partial(_read_mixed, readers)
+    return read, functools.partial(leader, first) if leader else lambda _: 0

@@ -64,11 +64,19 @@ int ${name}_check(${name}_state *state) {
   }();
   if (!encoder) return cudaErrorInsufficientDriver;
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  auto encode = [&] {
+    return ((decltype(&cuTensorMapEncodeTiled))encoder)(map, type, rank, buffer, extents, strides, box, steps,
+                                                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
   // The driver numbers its errors as the runtime does.
-  return ((decltype(&cuTensorMapEncodeTiled))encoder)(map, type, rank, buffer, extents, strides, box, steps,
-                                                      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (CUresult status = encode(); status != CUDA_ERROR_INVALID_CONTEXT) return status;
+  // A thread that has not used the runtime yet has no context.
+  int device;
+  TRY(cudaGetDevice(&device));
+  TRY(cudaSetDevice(device));
+  return encode();
 }
 
 static int launch_kernel(const void *kernel, int64_t grid, unsigned threads, unsigned cluster, int shared_bytes,
@@ -98,5 +106,9 @@ static int launch_kernel(const void *kernel, int64_t grid, unsigned threads, uns
   config.stream = stream;
   config.attrs = attributes;
   config.numAttrs = (unsigned)(next - attributes);
-  return cudaLaunchKernelExC(&config, kernel, arguments);
+  cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
+  cudaFuncAttributes built;
+  if (status && threads > 1 && !cudaFuncGetAttributes(&built, kernel) && built.maxThreadsPerBlock == 1)
+    return LOOMTUNE_WRONG_ARCHITECTURE;
+  return status;
 }

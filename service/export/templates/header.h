@@ -14,7 +14,8 @@ enum {
   LOOMTUNE_BAD_POINTER = -2,         // A pointer is null or not aligned.
   LOOMTUNE_OVERLAP = -3,             // A buffer that is written shares memory with another.
   LOOMTUNE_INDEX_OUT_OF_RANGE = -4,  // An index taken from the data was out of range: the outputs are not valid.
-  LOOMTUNE_NO_MEMORY = -5
+  LOOMTUNE_NO_MEMORY = -5,
+  LOOMTUNE_WRONG_ARCHITECTURE = -6   // Not built for this card: the source's first line has the command.
 };
 #endif
 
