@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
-import ml_dtypes
 import numpy as np
 
 from loomtune.compiler.emulator.ordering import NO_RELEASE, Agent, Release, Stamp
@@ -18,7 +17,12 @@ _SETTLED = Stamp(None, -1, None, -1, None, -1)
 
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else "int64" if dtype == INDEX else dtype)
+    if dtype == "bfloat16":
+        # Importing this takes 0.4 s, more than the rest of a process's start.
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype("int64" if dtype == INDEX else dtype)
 
 
 def _out_of_bounds(buffer: Buffer, index: int, size: int) -> NoReturn:
