@@ -65,6 +65,11 @@ class ChainRule(Rule):
                 heads.append(member)
         return found
 
+    @property
+    def _combine(self) -> str:
+        """WebGPU has no fence between blocks."""
+        return "last_block" if self.target.kind == "cuda" else "launch"
+
     def _inputs(self, member: Member) -> list[Load]:
         rows = member.rows if not self.group.product else member.rows[-1:]
         return streamed(member.stage, [*rows[-1:], *member.columns[-1:]] if member.columns else [])
@@ -144,9 +149,7 @@ class ChainRule(Rule):
         target = self.target
         steps = ceil_div(self._columns, shape["threads"] * shape["vector"])
         blocks = ceil_div(self._rows, shape["row_threads"] * shape["rows"])
-        is_starved = (
-            target.kind == "cuda" and blocks < 4 * target.processors and shape["threads"] * shape["row_threads"] >= 128
-        )
+        is_starved = blocks < 4 * target.processors and shape["threads"] * shape["row_threads"] >= 128
         is_static = all(isinstance(axis.extent, Const) for axis in self.group.anchor.columns)
         step_bytes = shape["vector"] * shape["rows"] * self._element_bytes
         for cluster in powers_of_two(1, min(target.largest_cluster, steps)):
@@ -233,7 +236,11 @@ class ChainRule(Rule):
         return None
 
     def _kernel(self, schedule: Schedule, members: Sequence[Member], knobs: Knobs) -> None:
-        row_loop = merged(schedule, [self._nest(schedule, member, knobs) for member in members])
+        shares = [self._nest(schedule, member, knobs) for member in members]
+        if knobs["parts"] > 1 and self._combine == "launch":
+            self._deal_rows(schedule, shares[0], knobs)
+            shares[0] = schedule.get_loops(members[0].stage.handle(schedule))[0]
+        row_loop = merged(schedule, shares)
         cached = set()
         for member in members if knobs["keep"] else ():
             reads = [load for load in self._inputs(member) if load.buffer not in cached]
@@ -242,6 +249,9 @@ class ChainRule(Rule):
             for cache in fetch_first(schedule, row_loop, member.stage.handle(schedule), reads, scope):
                 if scope == "shared" and self.target.capability >= 80:
                     schedule.tensorize(schedule.get_loops(cache)[-1], "cp.async")
+        self._deal_rows(schedule, row_loop, knobs)
+
+    def _deal_rows(self, schedule: Schedule, row_loop: LoopHandle, knobs: Knobs) -> None:
         block, thread = schedule.split(row_loop, [None, knobs["row_threads"]])
         launch(schedule, block, knobs, "blockIdx.y" if knobs["parts"] > 1 and not self._runs_across else "blockIdx.x")
         schedule.bind(thread, "threadIdx.x" if self._runs_across else "threadIdx.y")
@@ -279,7 +289,7 @@ class ChainRule(Rule):
 
     def _split_over_blocks(self, schedule: Schedule, member: Member, part: LoopHandle, knobs: Knobs) -> BlockHandle:
         across = self._runs_across
-        partial = schedule.rfactor(part, 0 if across else -1, combine="last_block")
+        partial = schedule.rfactor(part, 0 if across else -1, combine=self._combine)
         *_, part, row = schedule.get_loops(member.stage.handle(schedule))
         step, thread = schedule.split(part, [None, knobs["threads"]])
         schedule.reorder(thread, step, row)
