@@ -162,6 +162,7 @@ class Trial(BaseModel):
     latency_us: float | None
     candidate: list[dict[str, Any]]
     schedule: str
+    seconds: float = Field(description="When it ended, counted from the start of its search.")
 
 
 class Worker(BaseModel):
