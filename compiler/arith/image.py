@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
+from loomtune.compiler.arith.digits import Access, is_symbol
 from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.ir import ONE, ZERO, Affine, Call, Const, Expr, Var
 from loomtune.compiler.ir.build import all_of, binary, conjuncts, eq, le, lt
@@ -22,7 +23,7 @@ def extent_of(var: Var) -> Expr:
 
 def is_size(expr: Expr) -> bool:
     """Whether it depends on nothing but symbolic sizes."""
-    return not expr.has_load and all(var.extent is None for var in expr.variables)
+    return not expr.has_load and all(map(is_symbol, expr.variables))
 
 
 def within(index: Expr, extent: Expr) -> Expr:
@@ -242,6 +243,16 @@ def solve(indices: Iterable[Expr], variables: Iterable[Var], guard: Expr, point:
     free = [digit for digit in image.digits if digit not in solved]
     condition = all_of(part for each in conditions for part in conjuncts(each))
     return Solution(condition, free, not free and not image.overlaps, image, solved)
+
+
+def is_written_by(read: Access, write: Access, loops: Sequence[Var]) -> bool:
+    """Whether some iteration of the loops around the write reaches the element that is read."""
+    (load, condition), (target, guard) = read, write
+    if not all(extent.high > 0 and (is_size(extent) or extent.low > 0) for extent in map(extent_of, loops)):
+        return False
+    solution = solve(target.args, loops, guard, load.args)
+    facts = [condition, *map(within, load.args, load.buffer.shape)]
+    return solution is not None and prove(substitute(solution.condition, dict.fromkeys(solution.free, ZERO)), facts)
 
 
 def _places(index: Expr, digits: Sequence[Var]) -> list[tuple[Var, int]] | None:

@@ -10,7 +10,7 @@ from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.ir import TRUE, Call, Const, Expr, Var
 from loomtune.compiler.ir.build import all_of, conjuncts, le, lt
 from loomtune.compiler.ir.dtypes import INDEX
-from loomtune.compiler.ir.index import Terms, division_of, from_terms, terms_of
+from loomtune.compiler.ir.index import Terms, as_quotient, division_of, from_terms, terms_of
 from loomtune.compiler.ir.traverse import substitute
 
 
@@ -92,18 +92,30 @@ class _Knowledge:
             return True
         if isinstance(expr, Var):
             return is_symbol(expr)
-        return not expr.has_load and all(map(self._has, expr.args))
+        return not expr.has_load and (all(map(self._has, expr.args)) or self._has_digits(expr))
+
+    def _has_digits(self, expr: Expr) -> bool:
+        """`x % c` and `x // c % d` give `x % (c * d)`."""
+        if not (whole := division_of(expr, "floormod")):
+            return False
+        dividend, divisor = whole
+        lower = (found[1] for each in self._divisions if (found := division_of(each, "floormod")))
+        return any(
+            dividend % radix in self._atoms and self._has(dividend // radix % (divisor // radix))
+            for radix in lower
+            if 1 < radix < divisor and divisor % radix == 0
+        )
 
     def _has_both_results(self, dividend: Expr, divisor: Expr) -> bool:
         if not self._has(dividend % divisor):
             return False
+        # A remainder alone gives away a dividend that varies by less than the divisor.
+        low, high = bounds_under(self._unknown(dividend), self._guard)
+        if high - low < divisor.low and self._has(divisor):
+            return True
         # (a + x // c) // d is also spelled (a * c + x) // (c * d), as a fused loop's higher digit is after a split.
-        inner = [(atom, division_of(atom, "floordiv")) for atom, factor in terms_of(dividend)[0].items() if factor == 1]
-        return self._has(dividend // divisor) or any(
-            self._has(((dividend - atom) * parts[1] + parts[0]) // (divisor * parts[1]))
-            for atom, parts in inner
-            if parts and divisor.low > 0
-        )
+        inner = as_quotient(dividend) if divisor.low > 0 else None
+        return self._has(dividend // divisor) or (inner is not None and self._has(inner[0] // (divisor * inner[1])))
 
     def _unknown(self, total: Expr) -> Terms:
         return {atom: factor for atom, factor in terms_of(total)[0].items() if not self._has(atom)}

@@ -9,12 +9,12 @@ from loomtune.compiler.codegen.clike import STORAGE_TYPES, CLikePrinter, value_t
 from loomtune.compiler.codegen.cuda_arithmetic import arithmetic
 from loomtune.compiler.codegen.cuda_handwritten import HANDWRITTEN
 from loomtune.compiler.codegen.cuda_instructions import INSTRUCTIONS, pointee
-from loomtune.compiler.ir import Allocate, Buffer, Call, Expr, For, Load, Store
+from loomtune.compiler.ir import Allocate, Buffer, Call, Evaluate, Expr, For, Load, Store
 from loomtune.compiler.ir.dtypes import size_of
 from loomtune.compiler.ir.kernel import Kernel, Program
 from loomtune.compiler.ir.stmt import UNROLLED
 from loomtune.compiler.ir.traverse import expressions, nodes, walk
-from loomtune.compiler.target import Target
+from loomtune.compiler.target import WARP, Target
 
 # Which arguments of lowering's own intrinsics are addresses that they only read.
 _READ_ADDRESSES = {"copy": (1,), "copy_async": (1,)}
@@ -81,9 +81,12 @@ class CudaPrinter(CLikePrinter):
         if kernel.shared_bytes:
             self.line("extern __shared__ __align__(1024) unsigned char shared[];")
         for var, register in ((kernel.block, "blockIdx.x"), (kernel.thread, "threadIdx.x")):
+            if var is kernel.thread and kernel.tensor_maps and kernel.threads % WARP == 0:
+                # A warp's number that comes from a shuffle is known to be uniform, as descriptors need to be.
+                register = "__shfl_sync(~0u, threadIdx.x / 32, 0) * 32 | threadIdx.x % 32"
             self.line(f"const {value_type(var)} {self.name(var)} = {register};")
             if var.high < 2**31 - 1:
-                self.line(f"__builtin_assume({register} <= {var.high}u);")
+                self.line(f"__builtin_assume((unsigned){self.name(var)} <= {var.high}u);")
         for n in range(len(kernel.tensor_maps)):
             self.line(f'if (threadIdx.x == 0) asm volatile("prefetch.tensormap [%0];" :: "l"(&map{n}));')
         if kernel.overlaps_previous:
@@ -106,7 +109,7 @@ class CudaPrinter(CLikePrinter):
         if loop.kind == UNROLLED:
             return "#pragma unroll"
         # The schedule has unrolled what it wanted to; doing it again only costs compile time and registers.
-        is_outer = any(isinstance(stmt, For) for stmt in walk(loop.body))
+        is_outer = any(isinstance(stmt, For | Evaluate) for stmt in walk(loop.body))
         return "#pragma unroll 1" if is_outer else None
 
     def word(self, element: Load, ahead: int = 0) -> str:

@@ -6,9 +6,10 @@ import math
 from typing import TYPE_CHECKING
 
 from loomtune.compiler.codegen.clike import value_type
-from loomtune.compiler.ir import Call, Const, Expr
+from loomtune.compiler.ir import Call, Const, Expr, Load
 from loomtune.compiler.ir.build import call as make
 from loomtune.compiler.ir.dtypes import BITS, FLOATS, HALVES, is_integer
+from loomtune.compiler.ir.traverse import loads
 
 if TYPE_CHECKING:
     from loomtune.compiler.codegen.cuda import CudaPrinter
@@ -30,11 +31,18 @@ def _is(expr: Expr, op: str) -> bool:
     return isinstance(expr, Call) and expr.op == op
 
 
+def _is_in_register(load: Load) -> bool:
+    return load.buffer.scope == "local" and load.args[0].low >= 0 and load.args[0].high < load.buffer.size.low
+
+
 def _wide(expr: Expr) -> Expr:
     return make("cast", expr, dtype="float32")
 
 
 def arithmetic(printer: CudaPrinter, call: Call) -> str | None:
+    if call.op in ("and", "or") and call.is_pure and all(map(_is_in_register, loads(call.args[1]))):
+        # Skipping so little would only cost a branch.
+        return f"({printer.expr(call.args[0])} {'&' if call.op == 'and' else '|'} {printer.expr(call.args[1])})"
     if call.dtype not in FLOATS or value_type(call) != "float":
         return None
     op, first, last = call.op, call.args[0], call.args[-1]
@@ -47,7 +55,9 @@ def arithmetic(printer: CudaPrinter, call: Call) -> str | None:
     if not printer.program.may_approximate:
         return None
     if op == "exp":
-        return _instruction(printer, "ex2.approx", _wide(first) * _LOG2_E)
+        # The square of a flushed half keeps subnormal results, in fewer instructions than the unflushed form takes.
+        half = printer.expr(make("exp2_flush", _wide(first) * (_LOG2_E / 2)))
+        return f"{printer.helper('square', 'float', 'float a', 'return a * a;')}({half})"
     if op == "div" and isinstance(last, Const) and 2**-100 < abs(last.value) < 2**100:
         return (
             printer.expr(_wide(first) * (1 / last.value))

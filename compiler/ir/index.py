@@ -61,13 +61,21 @@ def division_of(atom: Expr, op: str) -> tuple[Expr, int] | None:
     return None
 
 
+def as_quotient(index: Expr) -> tuple[Expr, int] | None:
+    """The dividend and the divisor of `x // c`, also once whole multiples have left it as `a + x // c`."""
+    for atom, factor in reversed(terms_of(index)[0].items()):
+        if factor == 1 and (division := division_of(atom, "floordiv")):
+            return division if atom is index else ((index - atom) * division[1] + division[0], division[1])
+    return None
+
+
 def _join_digits(kept: list[tuple[Expr, int]], offset: int) -> Expr | None:
     """(x // c) * c + x % c is x, and (x // c % d) * c + x % c is x % (c * d)."""
     for atom, factor in kept:
         if not isinstance(atom, Call):
             continue
         upper = division_of(atom, "floormod")
-        quotient = division_of(upper[0] if upper else atom, "floordiv")
+        quotient = as_quotient(upper[0] if upper else atom)
         if quotient is None or factor % quotient[1]:
             continue
         dividend, divisor = quotient
@@ -154,8 +162,9 @@ def floormod(index: Expr, by: Expr) -> Expr:
         return floormod(coarse, Const(divisor // step)) * step + fine
     if isinstance(rest, Const):
         return rest
-    if (inner := division_of(rest, "floormod")) and inner[1] % divisor == 0:
-        return floormod(inner[0], by)
+    for atom, factor in terms_of(rest)[0].items():
+        if (inner := division_of(atom, "floormod")) and inner[1] * factor % divisor == 0:
+            return floormod(linear([(rest, 1), (atom, -factor), (inner[0], factor)]), by)
     return Call("floormod", (rest, by), INDEX, (0, divisor - 1))
 
 

@@ -30,6 +30,7 @@ from loomtune.compiler.lower.context import Context
 from loomtune.compiler.lower.fragments import PRODUCTS, TensorProduct
 from loomtune.compiler.lower.reductions import Splice, lower_reduction
 from loomtune.compiler.lower.sites import leaf
+from loomtune.compiler.lower.tiles import refuse
 
 # A larger unrolled body only makes the compiler slower.
 _MOST_UNROLLED_STEPS = 1024
@@ -102,6 +103,8 @@ class _Dissolver:
             for var, splice in lowered[1]:
                 self._splices.setdefault(var, []).append(splice)
             return lowered[0]
+        if block.init and (tensorized := [loop for loop in path if loop.var in self._context.products]):
+            raise refuse(tensorized[0], f"the initialiser of block {block.name} cannot leave its reduce loops")
         if is_innermost or guard.has_load:
             rewriter = Rewriter(inside)
             init = self._straighten(block.init or NOTHING, rewriter, path)

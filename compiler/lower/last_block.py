@@ -17,7 +17,7 @@ from loomtune.compiler.ir.traverse import walk
 from loomtune.compiler.lower.barriers import BARRIER
 from loomtune.compiler.lower.context import Context
 from loomtune.compiler.lower.launch import Launch, is_block_loop
-from loomtune.compiler.lower.sites import Sites
+from loomtune.compiler.lower.sites import Sites, accesses_of
 from loomtune.compiler.lower.storage import GpuPlacement, Homes
 
 
@@ -78,9 +78,11 @@ def check_blocks(sites: Sites, homes: Homes, placement: GpuPlacement, launch: La
     for buffer, uses in sites.items():
         if not block_loops or homes.scope_of(buffer) != "global" or not any(site.is_write for site in uses):
             continue
-        outermost = set(uses[0].place.path[: len(block_loops)])
-        if outermost.issuperset(block_loops) and all(outermost.issubset(site.place.path) for site in uses):
-            continue
+        if all(set(site.place.path).issuperset(block_loops) for site in uses):
+            # Placement has proved it for outermost loops. Loop variables make an easier proof than digits of a block.
+            is_outermost = set(uses[0].place.path[: len(block_loops)]).issuperset(block_loops)
+            if is_outermost or independent(accesses_of(uses), [loop.var for loop in block_loops], ()):
+                continue
         early = [site for site in uses if not tail or site.place.block not in tail.leaves]
         checks = [(early, list(launch.block_digits))]
         if tail and len(early) < len(uses):

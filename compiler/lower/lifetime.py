@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from loomtune.compiler.arith.image import is_written_by
 from loomtune.compiler.arith.independence import independent, repeats_walk
-from loomtune.compiler.arith.prove import prove
-from loomtune.compiler.arith.region import fills
 from loomtune.compiler.ir import For, Var
-from loomtune.compiler.ir.build import conjuncts, le, lt
 from loomtune.compiler.lower.context import Context
 from loomtune.compiler.lower.sites import Site, accesses_of, is_unconditional
 
@@ -54,10 +52,4 @@ def _is_defined_first(sites: Sequence[Site], depth: int, outer: Sequence[Var]) -
     only_updates = all((site.load, site.place) in updated for site in sites[1:] if site.is_write)
     if only_updates and independent(accesses_of(sites), varying.intersection(outer), ()):
         return True
-    box = fills(element.args, [loop.var for loop in inner], guard, element.buffer.shape)
-    return box is not None and all(
-        prove(bound, conjuncts(site.access[1]))
-        for site in reads
-        for index, (base, extent) in zip(site.load.args, box, strict=True)
-        for bound in (le(base, index), lt(index, base + extent))
-    )
+    return all(is_written_by(site.access, first.access, [loop.var for loop in inner]) for site in reads)

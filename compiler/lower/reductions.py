@@ -39,10 +39,10 @@ from loomtune.compiler.ir.reducers import Reducer, recognise
 from loomtune.compiler.ir.stmt import BOUND, GRID_AXES, PARALLEL, REDUCE, UNROLLED, VECTORIZED, seq
 from loomtune.compiler.ir.traverse import (
     Rewriter,
-    buffers_read,
-    buffers_written,
+    children,
     fresh_copies,
     loads,
+    operands,
     substitute,
     walk,
 )
@@ -137,18 +137,15 @@ def _others(loops: Sequence[For], variables: set[Var]) -> list[Var]:
     return [loop.var for loop in loops if loop.var not in variables]
 
 
-def _is_observed(block: Block, outermost: For, targets: Sequence[Load]) -> bool:
+def _is_observed(block: Block, stmt: Stmt, targets: Sequence[Load]) -> bool:
     """Whether something else under the reduce loops sees the unfinished result."""
-    body = outermost.body
-    while isinstance(body, For):
-        body = body.body
-    if body is block:
+    # By name, since a tensorized block has been rebuilt.
+    if isinstance(stmt, Block) and stmt.name == block.name:
         return False
-    outputs = {target.buffer for target in targets}
-    own = set(walk(block))
-    others = [stmt for stmt in walk(body) if stmt not in own and not any(child is block for child in walk(stmt))]
-    tops = [stmt for stmt in others if not isinstance(stmt, For | Block)]
-    return any(not outputs.isdisjoint((*buffers_read(stmt), *buffers_written(stmt))) for stmt in tops)
+    touched = [*loads(*operands(stmt)), *([stmt.target] if isinstance(stmt, Store) else [])]
+    return any(load.buffer is target.buffer for load in touched for target in targets) or any(
+        _is_observed(block, child, targets) for child in children(stmt)
+    )
 
 
 class _Plan:

@@ -123,7 +123,13 @@ class BoxCopy:
             edges[1] = start, start.high + self.row.high + 1
         if edges[0] is None:
             edges[0], rest = (rest, rest.high + self.column.high + 1), ZERO
-        dimensions = [(*edge, stride) for edge, stride in zip(edges, strides, strict=True) if edge]
+        # Bounds can be loose, but a coordinate that is one of the buffer's own subscripts stays within its extent.
+        known = {index: extent.high for index, extent in zip(self.far.args, self.far.buffer.shape, strict=True)}
+        dimensions = [
+            (edge[0], min(edge[1], known.get(edge[0] + axis, edge[1])), stride)
+            for edge, axis, stride in zip(edges, axes, strides, strict=True)
+            if edge
+        ]
         if rest is not ZERO:
             dimensions.append((rest // alignment(rest), rest.high // alignment(rest) + 1, alignment(rest)))
         coordinates, extents, steps = zip(*dimensions, strict=True)
@@ -144,7 +150,7 @@ class BoxCopy:
                     and start.variables.isdisjoint((self.row, self.column))
                     and not start.has_load
                 ):
-                    return start, limit.args[1].low
+                    return start - min(start.low, 0), limit.args[1].low - min(start.low, 0)
         return None
 
 

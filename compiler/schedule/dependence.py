@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from loomtune.compiler.arith.digits import Access
-from loomtune.compiler.arith.image import solve, within
+from loomtune.compiler.arith.image import is_written_by
 from loomtune.compiler.arith.independence import independent
 from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import FALSE, ZERO, Buffer, Function, Var, While
+from loomtune.compiler.ir import FALSE, Buffer, Function, Var, While
 from loomtune.compiler.ir.build import eq, lt
 from loomtune.compiler.ir.stmt import REDUCE
-from loomtune.compiler.ir.traverse import Rewriter, fresh_copies, operands, substitute
+from loomtune.compiler.ir.traverse import Rewriter, fresh_copies, operands
 from loomtune.compiler.schedule.blocks import fed_by, is_pure, reduce_loops
 from loomtune.compiler.schedule.leaves import Leaf, leaves, writers
 from loomtune.compiler.schedule.tree import position
@@ -134,11 +134,5 @@ def is_private(function: Function, buffer: Buffer, users: Sequence[Leaf], fixed:
 
 
 def _covers(writer: Leaf, buffer: Buffer, reads: Iterable[Access], fixed: Collection[Var]) -> bool:
-    target, guard = writer.writing(buffer)[0]
     inner = [var for var in writer.variables if var not in fixed]
-    for load, condition in reads:
-        solution = solve(target.args, inner, guard, load.args)
-        facts = [condition, *map(within, load.args, buffer.shape)]
-        if solution is None or not prove(substitute(solution.condition, dict.fromkeys(solution.free, ZERO)), facts):
-            return False
-    return True
+    return all(is_written_by(read, writer.writing(buffer)[0], inner) for read in reads)

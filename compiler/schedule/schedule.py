@@ -88,6 +88,7 @@ class Schedule(State):
     fuse_reductions = fusion.fuse_reductions
     cache_under = streams.cache_under
     align = streams.align
+    reverse = streams.reverse
     persist = streams.persist
     flatten_product = tensor.flatten_product
     stream_softmax = softmax.stream_softmax

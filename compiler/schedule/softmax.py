@@ -168,8 +168,7 @@ def stream_softmax(sch: State, block: BlockRef, rows: int, columns: int) -> list
     score, scale = _unscaled(cast(top.values[0], "float32"))
     score = call("if_then_else", inside, score, Const(-math.inf, "float32"))
     batch, band = Var("batch", batches), Var("band", height // rows)
-    # Under a causal mask the last rows have the most work, so they go first.
-    first_row = (band if reach is None else height // rows - 1 - band) * rows
+    first_row = band * rows
     tiles = (
         depth // columns
         if reach is None

@@ -13,7 +13,7 @@ from loomtune.compiler.ir.stmt import BOUND, REDUCE, SERIAL, SPATIAL, seq
 from loomtune.compiler.ir.traverse import Rewriter, fresh_copies, substitute
 from loomtune.compiler.schedule.blocks import axes_of, domain, order_free, require_pure
 from loomtune.compiler.schedule.handles import BlockHandle, BlockRef, LoopHandle
-from loomtune.compiler.schedule.kinds import bind
+from loomtune.compiler.schedule.kinds import bind, parallel
 from loomtune.compiler.schedule.leaves import Leaf, buffer_of, leaf_at, leaves_under
 from loomtune.compiler.schedule.loops import require_serial
 from loomtune.compiler.schedule.state import State, primitive
@@ -71,7 +71,8 @@ def cache_under(
         for each in inner
         if each.var in needed or each.extent.low == 0 or not all(_holds_at_zero(test, each.var) for test in tests)
     ]
-    copies = fresh_copies(each.var for each in kept)
+    # Terms with equal factors are ordered by age, and the copy's subscripts must match its readers' term by term.
+    copies = fresh_copies(sorted((each.var for each in kept), key=lambda var: var.serial))
     values: dict[Var, Expr] = {**{each.var: ZERO for each in inner}, **copies}
     used = [axis for axis in leaf.block.axes if axis.var in load.variables]
     axes = fresh_copies(axis.var for axis in used)
@@ -129,6 +130,19 @@ def align(sch: State, block: BlockRef, read_buffer_index: int, multiple: int) ->
     rotate = Rewriter({along: (along - start % multiple) % along.extent}).stmt
     new = Block(old.name, old.axes, rotate(old.body), old.init and rotate(old.init), old.guard, old.annotations)
     sch.commit(replaced(leaf.path, new))
+
+
+@primitive()
+def reverse(sch: State, loop: LoopHandle) -> None:
+    """Runs a loop's independent iterations from the last to the first, so that growing work ends with its least.
+
+        for i in 8: f(i)    ->    for i in 8: f(7 - i)
+
+    Refuses what `parallel` refuses.
+    """
+    path, old = sch.find_loop(loop)
+    parallel(sch, loop)
+    sch.commit(replaced(path, old.around(rebound(old.body, {old.var: old.extent - 1 - old.var}))))
 
 
 @primitive()

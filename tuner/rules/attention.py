@@ -138,6 +138,7 @@ class AttentionRule(Rule):
         (*sources, result), steps = self._stream(schedule, rows, knobs["columns"])
         scores, mix = (group.anchor.stage.handle(schedule) for group in (self._groups[0], self.group))
         batch, band, step = schedule.get_loops(mix)[:3]
+        is_causal = bool(schedule.get(step).extent.variables)
         schedule.compute_at(scores, step, preserve_unit_loops=True)
         for source, loop in zip(sources, (band, step, step), strict=True):
             schedule.set_scope(source, 0, "shared")
@@ -157,9 +158,13 @@ class AttentionRule(Rule):
         plan = {"rows": rows, "columns": self._padded(self._mix.extents(0)[2]), "band": 1, "cluster": 1, "swap": 0}
         plan |= {"teams": knobs["teams"], "side_teams": 1, "store_columns": knobs["staged"] * plan["columns"]}
         tile = schedule.merge(tile, *self._mix.epilogue(schedule, self._mix.outputs(schedule, [result], 0), plan))
-        tile, wave = schedule.persist(
-            tile, self.target.processors * knobs["resident_blocks"] if knobs["persist"] else 2**30
-        )
+        if is_causal:
+            # The last rows have the most work, so they go first.
+            batch, band = schedule.split(tile, [self._scores.extents(0)[0], None])
+            schedule.reverse(band)
+            tile = schedule.fuse(batch, band)
+        blocks = self.target.processors * knobs["resident_blocks"] if knobs["persist"] else 2**30
+        tile, wave = schedule.persist(tile, blocks)
         launch(schedule, tile, knobs)
         schedule.pipeline(schedule.get_loops(mix)[2], knobs["stages"])
         schedule.pipeline(wave, 1)

@@ -35,7 +35,7 @@ class Rule(ABC):
     @property
     def overlaps(self) -> tuple[int, ...]:
         """The values of the knob that lets a kernel be launched while the one before it drains."""
-        return (1, 0) if self.target.capability >= 90 else (0,)
+        return (1,) if self.target.capability >= 90 else (0,)
 
     def inline_prologues(self, schedule: Schedule) -> None:
         for stage in self.group.prologues:

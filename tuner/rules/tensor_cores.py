@@ -30,7 +30,8 @@ class WarpgroupRule(TiledProductRule):
     def _shapes(self) -> Iterator[tuple[int, int, int, int]]:
         """Teams down, teams across, and one team's rows and columns."""
         for teams, rows, columns in combinations((1, 2, 3), (64, 128), (16, 32, 48, 64, 96, 128, 160, 192, 224, 256)):
-            yield teams, 1, rows, columns
+            if teams * rows <= 256:
+                yield teams, 1, rows, columns
 
     def prepare_operand(self, operand: Operand) -> Operand:
         """The instructions transpose 16-bit elements only, so bytes are transposed on their way in."""
@@ -84,12 +85,15 @@ class WarpgroupRule(TiledProductRule):
             registers = min((budget - (24 if a.is_box and b.is_box else 56) * PRODUCER_WARPS * WARP) // threads, 240)
         else:
             registers = min(budget // (threads + PRODUCER_WARPS * WARP), 255)
-        if rows * columns * count // threads + (30 if self.team_warps > 1 else 56) > registers:
+        # One instruction's accumulators must also fit in what a thread is launched with.
+        is_issuable = columns // tile["side_teams"] // 2 + 26 <= budget // (threads + PRODUCER_WARPS * WARP)
+        if rows * columns * count // threads + (30 if self.team_warps > 1 else 56) > registers or not is_issuable:
             return
         tiles, steps = batch * ceil_div(left, rows) * ceil_div(right, columns), ceil_div(depth, tile["depth"])
         stage_bytes = (rows + columns * count) * tile["depth"] * a.size
         chunks = {0}
-        if self.output.is_box and not tile["swap"] and rows <= 256 and self.is_static and tile["side_teams"] == 1:
+        is_whole = rows <= min(left, 256) and columns <= right and self.is_static
+        if self.output.is_box and is_whole and not tile["swap"] and tile["side_teams"] == 1:
             chunks |= {
                 width for width in (columns, columns // 2, 64) if columns % width == 0 == width * self.output.size % 32
             }
