@@ -16,6 +16,7 @@ from math import prod
 from typing import NamedTuple
 
 from loomtune.compiler.arith.independence import independent
+from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import (
     NOTHING,
@@ -33,12 +34,13 @@ from loomtune.compiler.ir import (
     Store,
     Var,
 )
-from loomtune.compiler.ir.build import all_of, cast, conjuncts
+from loomtune.compiler.ir.build import all_of, cast, conjuncts, lt
 from loomtune.compiler.ir.dtypes import HALVES, widened
 from loomtune.compiler.ir.reducers import Reducer, recognise
 from loomtune.compiler.ir.stmt import BOUND, GRID_AXES, PARALLEL, REDUCE, UNROLLED, VECTORIZED, seq
 from loomtune.compiler.ir.traverse import (
     Rewriter,
+    buffers_written,
     children,
     fresh_copies,
     loads,
@@ -104,6 +106,9 @@ def lower_reduction(
     # A block with no initialiser adds to its targets, so it can also be taken from a loop further in.
     if (first := next((n for n in starts if not _is_observed(block, path[n], targets)), None)) is None:
         return None
+    sources = {load.buffer for load in loads(*reduction.init or ())}.difference(load.buffer for load in targets)
+    if sources and not sources.isdisjoint(buffers_written(path[first])):
+        return None
     loops = [loop for loop in path[first:] if loop.var.high > 0]
     spatial = [loop for loop in loops if loop.var in kept]
     at_start = {loop.var: ZERO for loop in loops if loop.var not in kept}
@@ -115,11 +120,13 @@ def lower_reduction(
         or not independent(
             [(targets[0], guard)], [*mixed, *(loop.var for loop in spatial)], _others(path[:first], mixed)
         )
-        or (block.init and any(substitute(value, at_start).high > 0 for value in reduced))
+        or (block.init and not _starts_once(reduced, list(at_start), guard))
     ):
         return None
+    if (outer_guard := _guard_around(guard, list(at_start))) is None:
+        return None
     product = next((context.products[loop.var] for loop in path if loop.var in context.products), None)
-    plan = _Plan(block.name, reduction.reducer, targets, loops, spatial, guard, context)
+    plan = _Plan(block.name, reduction.reducer, targets, loops, spatial, guard, outer_guard, context)
     init = reduction.init and [rewriter.expr(value) for value in reduction.init]
     elements = [rewriter.expr(value) for value in reduction.values]
     if reduction.reducer.name.startswith("arg") and not plan.shared and not plan.lanes:
@@ -131,6 +138,27 @@ def lower_reduction(
     if product and product.starts_afresh:
         context.superseded.update(stmt for _, splice in lowered[1] for stmt in walk(splice.before))
     return lowered
+
+
+def _guard_around(guard: Expr, reducing: Sequence[Var]) -> Expr | None:
+    """When the reduction takes any step: that is when it takes its first. None if it might skip only that one."""
+    kept, facts = [], [lt(0, var.extent) for var in reducing if var.extent is not None]
+    for test in conjuncts(guard):
+        first = substitute(test, dict.fromkeys(reducing, ZERO))
+        if first is test:
+            kept.append(test)
+        elif not prove(first, facts):
+            if not prove(first, [guard]):
+                return None
+            kept.append(first)
+    return all_of(kept)
+
+
+def _starts_once(reduced: Sequence[Expr], reducing: Sequence[Var], guard: Expr) -> bool:
+    """Whether the reduce axes are zero in the first iteration of these loops, and in no other."""
+    firsts = (substitute(value, dict.fromkeys(reducing, ZERO)) for value in reduced)
+    point = Buffer("point", (), "int32")[tuple(reduced)]
+    return all(first.low == first.high == 0 for first in firsts) and independent([(point, guard)], reducing, ())
 
 
 def _others(loops: Sequence[For], variables: set[Var]) -> list[Var]:
@@ -157,6 +185,7 @@ class _Plan:
         loops: Sequence[For],
         spatial: Sequence[For],
         guard: Expr,
+        spatial_guard: Expr,
         context: Context,
     ) -> None:
         self.name, self.reducer, self.targets, self.context = name, reducer, targets, context
@@ -169,10 +198,9 @@ class _Plan:
                 raise RefusalError(f"block {name} reduces over loop {loop.var.name}, which is bound to {loop.thread}")
         # A GPU thread works through its lanes in turn, but a CPU needs an accumulator for each.
         is_lanes = not context.target.is_gpu
-        self.lanes = [loop for loop in reducing if is_lanes and loop.kind == VECTORIZED and loop.extent.high <= 256]
+        self.lanes = [loop for loop in reducing if is_lanes and loop.kind == VECTORIZED and _is_short(loop)]
         self.slots = [loop for loop in loops if (loop in spatial and loop.kind != BOUND) or loop in self.lanes]
-        varying = {loop.var for loop in reducing}
-        self.spatial_guard = all_of(each for each in conjuncts(guard) if each.variables.isdisjoint(varying))
+        self.spatial_guard = spatial_guard
 
     def lower(
         self, outermost: Var, init: Sequence[Expr] | None, elements: Sequence[Expr], is_tensorized: bool
@@ -263,6 +291,10 @@ class _Plan:
         once = over(slots, TRUE if self.shared or self.lanes else self.spatial_guard)
         body = fold(Chunk(self.reducer, state, values, temporary, once, over(run, self.guard)))
         return run[0].var, Splice(instead=seq([*scratch, *body]))
+
+
+def _is_short(loop: For) -> bool:
+    return isinstance(loop.extent, Const) and loop.extent.low <= _MOST_ACCUMULATORS
 
 
 def _is_straight(loop: For) -> bool:
