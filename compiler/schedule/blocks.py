@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
-from loomtune.compiler.arith.image import is_size, solve, within
+from loomtune.compiler.arith.image import extent_of, is_size, solve, within
 from loomtune.compiler.arith.independence import independent
 from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.errors import RefusalError
@@ -71,6 +71,9 @@ def require_pointwise(leaf: Leaf) -> dict[Load, Expr]:
         raise RefusalError(f"{leaf} does not write one element of each output for each point of its spatial axes")
     if leaf.block.guard.has_load or any(axis.value.has_load for axis in leaf.block.axes):
         raise RefusalError(f"where {leaf} runs depends on data")
+    for axis in leaf.block.axes:
+        if not is_size(extent_of(axis.var)):
+            raise RefusalError(f"the extent of axis {axis.var} of {leaf} varies")
     return effect
 
 

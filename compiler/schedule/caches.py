@@ -221,6 +221,8 @@ def _by_axes(
         sch.record(index_map=(mapping := IndexMap(mapper, len(axes), sch.function.symbols)))
         indices = mapping(*axes)
     used = [var for var in axes if any(var in each.variables for each in (element, *indices))]
+    if not all(is_size(extent_of(var)) for var in used):
+        raise RefusalError(f"the axes that pick an element of {element.buffer} in {leaf} have extents that vary")
     return used, Load(_cache(sch, element.buffer, suffix, scope, mapped_shape(indices, used)), tuple(indices))
 
 

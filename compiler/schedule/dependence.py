@@ -116,9 +116,11 @@ def consumers_of(function: Function, producer: Leaf) -> list[Leaf]:
     return found
 
 
-def is_private(function: Function, buffer: Buffer, users: Sequence[Leaf], fixed: Collection[Var]) -> bool:
-    """Whether each iteration of the fixed loops writes every element before reading it, and nothing else uses it."""
+def is_private(function: Function, buffer: Buffer, users: Sequence[Leaf]) -> bool:
+    """Whether each iteration of the loops around all its users writes the buffer before reading it."""
     first = users[0]
+    shared = min((first.shared_loops(user) for user in users[1:]), key=len, default=first.variables)
+    fixed = {*shared, *(var for var in first.variables if var.high == 0)}
     if buffer in function.params or len(users) != sum(leaf.touches(buffer) for leaf in leaves(function.body)):
         return False
     if not (first.is_block and buffer in first.writes and is_pure(first.block)):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from loomtune.compiler.arith.digits import Access
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import TRUE, Block, Buffer, Call, Expr, For, If, Let, Load, Seq, Stmt, Store, Var
+from loomtune.compiler.ir import TRUE, Allocate, Block, Buffer, Call, Expr, For, If, Let, Load, Seq, Stmt, Store, Var
 from loomtune.compiler.ir.build import call, conjuncts
 from loomtune.compiler.ir.traverse import Rewriter, children, operands, walk
 from loomtune.compiler.schedule.tree import Path, both
@@ -18,7 +18,7 @@ _MOST_CONDITIONS = 64
 
 
 class Footprint(NamedTuple):
-    """Elements by buffer, in order of appearance, with lets substituted."""
+    """Elements by buffer, in order of appearance, with lets substituted. Buffers allocated inside are left out."""
 
     reads: dict[Buffer, list[Access]]
     writes: dict[Buffer, list[Access]]
@@ -54,7 +54,9 @@ def _reads_of(roots: Iterable[Expr], guard: Expr) -> Iterator[Access]:
 
 @lru_cache(maxsize=2048)
 def footprint(*parts: Stmt | None) -> Footprint:
-    found = Footprint({}, {}, any(isinstance(stmt, Block) for part in parts if part for stmt in walk(part)))
+    inside = [stmt for part in parts if part for stmt in walk(part)]
+    found = Footprint({}, {}, any(isinstance(stmt, Block) for stmt in inside))
+    own = [stmt.buffer for stmt in inside if isinstance(stmt, Allocate)]
     lets = Rewriter()
 
     def note(table: dict[Buffer, list[Access]], access: Access) -> None:
@@ -78,6 +80,9 @@ def footprint(*parts: Stmt | None) -> Footprint:
     for part in parts:
         if part is not None and not found.has_blocks:
             visit(part, TRUE)
+    for buffer in own:
+        found.reads.pop(buffer, None)
+        found.writes.pop(buffer, None)
     return found
 
 
@@ -232,8 +237,9 @@ def buffers_of(path: Path, role: str) -> list[Buffer]:
     """A block's buffers are numbered as they appear. What its initialiser sets does not count as read."""
     block, under = path[-1], leaves_under(path)
     assert isinstance(block, Block)
-    written = list(dict.fromkeys(buffer for leaf in under for buffer in leaf.writes))
-    read = dict.fromkeys(buffer for leaf in under for buffer in leaf.reads)
+    own = {stmt.buffer for stmt in walk(block) if isinstance(stmt, Allocate)}
+    written = list(dict.fromkeys(buffer for leaf in under for buffer in leaf.writes if buffer not in own))
+    read = dict.fromkeys(buffer for leaf in under for buffer in leaf.reads if buffer not in own)
     return written if role == "write" else [each for each in read if block.init is None or each not in written]
 
 

@@ -12,7 +12,7 @@ from loomtune.compiler.ir import ONE, TRUE, ZERO, Allocate, Block, Const, Expr, 
 from loomtune.compiler.ir.build import binary, flatten, le, lt, product, unflatten
 from loomtune.compiler.ir.expr import LARGEST_SIZE
 from loomtune.compiler.ir.index import ceildiv
-from loomtune.compiler.ir.stmt import SERIAL, nest, seq
+from loomtune.compiler.ir.stmt import BOUND, SERIAL, nest, seq
 from loomtune.compiler.ir.traverse import children, fresh_copies, map_children, walk
 from loomtune.compiler.schedule.handles import BlockRef, LoopHandle, Sample
 from loomtune.compiler.schedule.state import State, primitive
@@ -28,7 +28,9 @@ def require_serial(loop: For) -> None:
 
 
 def _require_bare(loop: For) -> None:
-    require_serial(loop)
+    """As in TVM, a parallel, vectorized or unrolled loop may be reshaped, and the new loops are serial."""
+    if loop.kind == BOUND:
+        require_serial(loop)
     if loop.annotations:
         raise RefusalError(f"loop {loop.var} has annotations, which would be lost")
 
@@ -69,7 +71,7 @@ def split(
 
         for i in 10: B[i]    ->    for i_0 in 3: for i_1 in 4: if i_0*4 + i_1 < 10: B[i_0*4 + i_1]
 
-    Refuses a loop that is bound, annotated or not serial, factors below 1 or with too small a product, and
+    Refuses a loop that is bound or annotated, factors below 1 or with too small a product, and
     `disable_predication` where a guard is needed.
     """
     path, old = sch.find_loop(loop)
@@ -99,7 +101,7 @@ def fuse(sch: State, *loops: LoopHandle, preserve_unit_iters: bool = True) -> Lo
 
         for i in 4: for j in 6: B[i, j]    ->    for f in 24: B[f // 6, f % 6]
 
-    Refuses loops that are bound, annotated or not serial, that have other statements between them, or whose extents
+    Refuses loops that are bound or annotated, that have other statements between them, or whose extents
     depend on each other.
     """
     if not loops:
@@ -146,7 +148,7 @@ def loop_partition(
 
         for i in 10: B[i]    ->    for i0 in 3: B_i0[i0];  for i1 in 7: B_i1[3 + i1]
 
-    Refuses a loop that is bound, annotated or not serial, and extents that add up to the whole loop or more.
+    Refuses a loop that is bound or annotated, and extents that add up to the whole loop or more.
     """
     path, old = sch.find_loop(loop)
     _require_bare(old)

@@ -74,14 +74,19 @@ def _check_reorder(function: Function, path: Path, old: list[Var], new: list[Var
             continue
         if alone and set(carriers) <= set(reduce_loops(alone)) and (block := order_free(alone)):
             edits[alone] = block
-        elif not is_private(function, buffer, users, [*outer, *old, *_unit_loops(users[0])]):
+        elif not is_private(function, buffer, users):
             names = " and ".join(map(str, carriers))
             raise RefusalError(f"iterations of loops {names} meet in {buffer}, in {users[0]}, so their order matters")
     return [(leaf, block) for leaf, block in edits.items() if block is not leaf.stmt]
 
 
-def _unit_loops(leaf: Leaf) -> list[Var]:
-    return [var for var in leaf.variables if var.high == 0]
+def require_any_order(function: Function, path: Path, var: Var) -> None:
+    """Shows that the iterations of the loop at the end of the path may run in any order."""
+    under, outer = leaves_under(path), [stmt.var for stmt in path[:-1] if isinstance(stmt, For)]
+    for buffer in dict.fromkeys(buffer for leaf in under for buffer in leaf.writes) if var.high > 0 else ():
+        users = [leaf for leaf in under if leaf.touches(buffer)]
+        if _carriers(buffer, users, [var], outer) and not is_private(function, buffer, users):
+            raise RefusalError(f"iterations of loop {var} meet in {buffer}, in {users[0]}, so their order matters")
 
 
 def _carriers(buffer: Buffer, users: Sequence[Leaf], loops: Sequence[Var], outer: Sequence[Var]) -> list[Var]:

@@ -9,6 +9,7 @@ from loomtune.compiler.arith.image import Image, extent_of, solve, within
 from loomtune.compiler.arith.region import Range, hull, span
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import ONE, TRUE, Axis, Block, Call, Expr, Stmt, Var
+from loomtune.compiler.ir.build import conjuncts
 from loomtune.compiler.ir.index import terms_of
 from loomtune.compiler.ir.stmt import nest
 from loomtune.compiler.ir.traverse import Rewriter
@@ -47,7 +48,7 @@ def _ranges(indices: Sequence[Expr], guard: Expr, inner: Collection[Var]) -> lis
 
 
 def covering(uses: Sequence[Use], shape: Sequence[Expr], keep_units: bool) -> Tile:
-    """A box that holds every use, cut to the shape by its guard."""
+    """A box that holds every use, cut to the shape by its guard, and empty in iterations that use nothing."""
     loops: list[Var] = []
     values = []
     for ranges, size in zip(zip(*(_ranges(*use) for use in uses), strict=True), shape, strict=True):
@@ -56,7 +57,12 @@ def covering(uses: Sequence[Use], shape: Sequence[Expr], keep_units: bool) -> Ti
             loops.append(Var(f"ax{len(loops)}", extent))
             base = base + loops[-1]
         values.append(base)
-    return Tile(loops, values, both(*map(within, values, shape)))
+    first, *others = (
+        [test for test in conjuncts(guard) if test.variables.isdisjoint(inner)]
+        for _, guard, inner in uses
+    )
+    needed = [test for test in first if all(test in tests for tests in others)]
+    return Tile(loops, values, both(*needed, *map(within, values, shape)))
 
 
 def exactly(indices: Sequence[Expr], guard: Expr, inner: Collection[Var], keep_units: bool) -> Tile:
