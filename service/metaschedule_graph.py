@@ -94,7 +94,7 @@ class _Writer:
                 params.append(f"{self._declare(var)}: T.{_word(var.dtype)}")
         with self._suite(f"def {_word(name)}({', '.join(params)})"):
             root = function["body"]
-            if root.kind.endswith("BlockRealize") and not root["block"]["iter_vars"].data:
+            if root.kind.endswith("BlockRealize") and root["block"]["name_hint"].data == "root":
                 self._contents(root["block"])
             else:
                 self._statement(root)
@@ -143,10 +143,15 @@ class _Writer:
         return self._element(region.either("source", "buffer"), map(":".join, map(self._bounds, region["region"])))
 
     def _annotations(self, node: _Node) -> dict[str, object]:
-        """Those that hold buffers or lists only guide TVM's own rules."""
-        plain = ("String", "int", "bool")
-        pairs = [(key, each) for key, each in node["annotations"].pairs() if each.kind in (*plain, "IntImm")]
-        return {key.data: each.data if each.kind in plain else each.number for key, each in pairs}
+        """Those that hold buffers only guide TVM's own rules."""
+        pairs = ((key.data, self._plain(each)) for key, each in node["annotations"].pairs())
+        return {key: value for key, value in pairs if value is not None}
+
+    def _plain(self, node: _Node) -> object:
+        self._visit()
+        if node.kind == "Array":
+            return None if None in (items := list(map(self._plain, node))) else items
+        return node.number if node.kind == "IntImm" else node.data if node.kind in ("String", "int", "bool") else None
 
     def _value(self, node: _Node) -> str:
         self._visit()
@@ -203,6 +208,8 @@ class _Writer:
                 if node["else_case"]:
                     with self._suite("else"):
                         self._statement(node["else_case"])
+            case "AttrStmt" if node["attr_key"].data.startswith("pragma_"):
+                self._statement(node["body"])
             case "Evaluate":
                 self._line(f"T.evaluate({self._value(node['value'])})")
             case _:

@@ -12,13 +12,14 @@ from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from loomtune.service import web
 from loomtune.service.api import operations, problems, routes
 from loomtune.service.api.access import why_foreign
 from loomtune.service.core import Service
 from loomtune.service.export import routes as export_routes
 from loomtune.service.settings import Settings
 
-ROUTERS = (routes.router, operations.router, export_routes.router)
+ROUTERS = (routes.router, operations.router, export_routes.router, web.router)
 
 _HEADERS = [(b"x-content-type-options", b"nosniff"), (b"x-frame-options", b"DENY")]
 

@@ -64,7 +64,7 @@ def _require_replaceable(paths: list[Path], module: Path) -> None:
 def export(
     module: ModulePath,
     form: Annotated[
-        Literal["python", "cuda", "c", "trace", "trace-json"],
+        Literal["python", "cuda", "c", "kernel", "trace", "trace-json"],
         typer.Option("--format", help="cuda and c also write a header. A trace is JSON if PATH ends in .json."),
     ],
     output: Annotated[
@@ -83,7 +83,7 @@ def export(
 
     forms: list[Format] = ["trace-json" if form == "trace" and output.suffix == ".json" else form]
     if output.is_dir():
-        output /= f"{name or c_name(function or module.stem)}{'_tuned' * (form == 'python')}{SUFFIXES[forms[0]]}"
+        output /= f"{name or c_name(function or module.stem)}{SUFFIXES[forms[0]]}"
     paths = [] if str(output) == "-" else [output]
     if paths and form in TARGET_OF:
         forms.append("header")

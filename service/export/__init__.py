@@ -36,6 +36,8 @@ def export(best: Best, form: Format, name: str | None = None) -> str:
         return best.schedule
     if form == "trace-json":
         return json.dumps(apply_trace(variants.function_of(best), best.schedule).trace.as_json()) + "\n"
+    if form == "kernel":
+        return variants.kernel_sources(variants.drafts_of(best))
     needed = request.TARGET_OF.get(form)
     _require_target(best, f"the format {form}", *([needed] if needed else ["cuda", "cpu"]))
     drafts = variants.drafts_of(best)
@@ -43,3 +45,11 @@ def export(best: Best, form: Format, name: str | None = None) -> str:
         return python.python_file(drafts)
     launcher = native.Launcher(drafts, name or request.c_name(drafts.plan["name"]))
     return launcher.header() if form == "header" else launcher.source()
+
+
+def named_export(best: Best, form: Format, name: str | None) -> tuple[str, str]:
+    """A name for the file that is safe anywhere, and its text."""
+    from loomtune.service.export import request, variants
+
+    name = name or request.c_name(variants.function_of(best).name)
+    return name + request.SUFFIXES[form], export(best, form, name)

@@ -9,13 +9,14 @@ from pydantic import Field, model_validator
 
 from loomtune.service.models import BestRequest, TargetKind
 
-Format = Literal["python", "cuda", "c", "header", "trace", "trace-json"]
+Format = Literal["python", "cuda", "c", "header", "kernel", "trace", "trace-json"]
 TARGET_OF: dict[Format, TargetKind] = {"cuda": "cuda", "c": "cpu"}
 SUFFIXES: dict[Format, str] = {
-    "python": ".py",
+    "python": "_tuned.py",
     "cuda": ".cu",
     "c": ".c",
     "header": ".h",
+    "kernel": ".kernel.txt",
     "trace": ".trace.py",
     "trace-json": ".trace.json",
 }
@@ -24,7 +25,7 @@ HEADER_MARK = "// Exported by Loomtune."
 
 
 class ExportRequest(BestRequest):
-    format: Format = Field(description="`header` goes with the source of `cuda` or `c`.")
+    format: Format = Field(description="`header` goes with `cuda` or `c`. `kernel` is the source with no launcher.")
     name: str | None = Field(
         default=None,
         pattern=r"^[A-Za-z][A-Za-z0-9_]{0,127}$",

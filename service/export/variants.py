@@ -11,7 +11,7 @@ from loomtune.compiler.ir import Function
 from loomtune.compiler.ir.dtypes import size_of
 from loomtune.compiler.ir.kernel import POINTER_ALIGNMENT
 from loomtune.compiler.target import Target
-from loomtune.service.models import Best
+from loomtune.service.models import Best, Entry
 from loomtune.tuner import build
 from loomtune.tuner.runtime.plan import Plan, Size
 
@@ -81,13 +81,22 @@ def comment(marker: str, lines: Sequence[str]) -> str:
     return "".join(f"{marker} {line}".rstrip() + "\n" for line in harmless)
 
 
+def _measured(entry: Entry) -> str:
+    sizes = ", ".join(f"{name}={size}" for name, size in entry.sizes.items())
+    return f"{entry.latency_us:.2f} us{sizes and ' at '}{sizes}"
+
+
+def kernel_sources(drafts: Drafts) -> str:
+    """What was compiled and timed for each entry of the dispatch table."""
+    pairs = zip(drafts.best.dispatch, drafts.built, strict=True)
+    return "\n".join(comment("//", [_measured(entry)]) + built.source for entry, built in pairs)
+
+
 def summary(drafts: Drafts) -> list[str]:
     """What was measured, and what each parameter must be."""
     best, plan = drafts.best, drafts.plan
     lines = [f"{plan['name']}, tuned on {best.device}:"]
-    for entry in best.dispatch:
-        sizes = ", ".join(f"{name}={size}" for name, size in entry.sizes.items())
-        lines.append(f"  {entry.latency_us:.2f} us{sizes and ' at '}{sizes}")
+    lines += [f"  {_measured(entry)}" for entry in best.dispatch]
     lines.append("Parameters, each dense and row-major:")
     for param in plan["params"]:
         shape = ", ".join(spelled(size, plan["symbols"]) for size in param["shape"])

@@ -1,0 +1,65 @@
+// Shows the view that the address names. A view stops when its signal says that the user has left it.
+
+import { token } from "./api.js";
+import { card, fill, html, problem } from "./dom.js";
+import { jobView } from "./job.js";
+import { jobsView, workersView, workloadsView, workloadView } from "./lists.js";
+import { submitView } from "./submit.js";
+
+const VIEWS = new Map([
+  ["", [submitView]],
+  ["jobs", [jobsView, jobView]],
+  ["workloads", [workloadsView, workloadView]],
+  ["workers", [workersView]],
+]);
+let leaving = new AbortController();
+
+function newView() {
+  leaving.abort();
+  leaving = new AbortController();
+  document.title = "Loomtune";
+  document.getElementById("outage").hidden = true;
+  document.getElementById("forget").hidden = !token.get();
+  const root = html("div", { class: "stack" });
+  fill(document.querySelector("main"), root);
+  return root;
+}
+
+async function route() {
+  const root = newView();
+  const [, section = "", id, search] = location.hash.match(/^#\/(\w*)(?:\/(\w+))?(?:\?(.*))?$/) ?? [];
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
+  const view = VIEWS.get(section)?.[id ? 1 : 0];
+  const { signal } = leaving;
+  try {
+    if (!view) throw new Error("There is no such page.");
+    await view(root, signal, Object.fromEntries(new URLSearchParams(search)), id);
+  } catch (error) {
+    if (!signal.aborted) root.prepend(problem(error.message));
+  }
+}
+
+function askForToken() {
+  const wasRefused = token.get();
+  token.set(null);
+  const pattern = String.raw`\s*[!-~]+\s*`;
+  const input = html("input", { type: "password", required: "", pattern, "aria-label": "Token", autocomplete: "off" });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    token.set(input.value.trim());
+    route();
+  };
+  const advice = ["Make one with ", html("code", {}, "loomtune token create NAME"), ". It is kept until this tab closes."];
+  const form = html("form", { class: "row", onsubmit }, input, html("button", { class: "primary" }, "Continue"));
+  const refusal = wasRefused && problem("That token is unknown or revoked.");
+  fill(newView(), card("This server needs a token", html("p", {}, advice), refusal, form)).classList.add("narrow");
+  input.focus();
+}
+
+addEventListener("hashchange", route);
+addEventListener("unauthorized", askForToken);
+document.getElementById("forget").addEventListener("click", () => {
+  sessionStorage.clear();
+  route();
+});
+route();

@@ -1,0 +1,94 @@
+// A best record: its speed against the device's limit, what it is made of, and its exports.
+
+import { ask, query, request } from "./api.js";
+import { code } from "./code.js";
+import { assignments, duration, empty, fill, html, muted, problem, rate, redrawn, tabs } from "./dom.js";
+
+const LISTINGS = ["Trace", "Scheduled IR", "Source", "Module"];
+const DOWNLOADS = [
+  { label: "Python", format: "python", targets: ["cuda", "cpu"] },
+  { label: "CUDA", format: "cuda", targets: ["cuda"] },
+  { label: "C", format: "c", targets: ["cpu"] },
+  { label: "Header", format: "header", targets: ["cuda", "cpu"] },
+  { label: "Trace as JSON", format: "trace-json", targets: ["cuda", "cpu", "webgpu"] },
+];
+
+const figure = (label, value, ...below) =>
+  html("div", { class: "card figure" }, muted(label), html("b", {}, value), below);
+
+function figures({ entry, device }) {
+  const share = entry.limit_us / entry.latency_us;
+  const remarks = [assignments({ ...entry.sizes, ...entry.constants }), entry.is_stale && "by an older compiler"];
+  // The limit assumes that no cache holds the operands.
+  const limit = `${duration(entry.limit_us)}, ${share > 1 ? "an estimate that this beats" : "by bandwidth and arithmetic"}`;
+  const flops = entry.flops_per_second > 0 && muted(rate(entry.flops_per_second, "FLOP/s"));
+  return [
+    figure(entry.is_final ? "Latency" : "Best so far", duration(entry.latency_us), remarks.filter(Boolean).map((each) => muted(each))),
+    figure("Of the device's limit", `${Math.round(100 * share)}%`, html("progress", { value: share }), muted(limit)),
+    figure("Throughput", rate(entry.bytes_per_second, "B/s"), flops, muted(device)),
+  ];
+}
+
+export class Winner {
+  figures = html("div", { class: "figures" });
+  listings = html("section", { class: "card", hidden: "" });
+  #body = html("div");
+  #downloads = html("div", { class: "row" });
+  #trouble = html("div");
+  #drawFigures = redrawn(this.figures, figures);
+  #chosen = 0;
+  #texts = [];
+
+  // `path` and `fields` say where the record's exports are.
+  constructor(signal, path, fields) {
+    this.signal = signal;
+    this.exported = (format) => request(`${path}/export${query({ ...fields, format })}`, signal);
+    const choices = tabs(LISTINGS, 0, (at) => this.#open(at));
+    fill(this.listings, html("div", { class: "bar" }, choices, this.#downloads), this.#trouble, this.#body);
+  }
+
+  show(best, entry) {
+    const isNew = entry.schedule !== this.entry?.schedule || best.script !== this.best.script;
+    Object.assign(this, { best, entry });
+    this.#drawFigures({ entry, device: best.device });
+    if (!isNew) return;
+    this.listings.hidden = false;
+    const offered = DOWNLOADS.filter(({ targets }) => targets.includes(best.target));
+    const button = ({ label, format }) => html("button", { onclick: () => this.#download(format) }, label);
+    fill(this.#downloads, muted("Download"), offered.map(button));
+    this.#texts = [];
+    this.#open(this.#chosen);
+  }
+
+  async #text(listing) {
+    const { best, entry } = this;
+    if (listing === "Module") return best.script;
+    if (listing === "Trace") return entry.schedule || "# The function runs as it is written.";
+    if (listing === "Source") return (await this.exported("kernel")).text();
+    return (await ask("schedules/apply", this.signal, { module: best.script, schedule: entry.schedule || null })).script;
+  }
+
+  async #open(at) {
+    this.#chosen = at;
+    const text = (this.#texts[at] ??= this.#text(LISTINGS[at]));
+    this.#body.ariaBusy = true;
+    if (!this.#body.firstChild) fill(this.#body, empty("Loading…"));
+    const shown = await text.then((found) => code(found, LISTINGS[at] !== "Source"), (error) => problem(error.message));
+    if (text !== this.#texts[this.#chosen]) return;
+    if (shown.role === "alert") delete this.#texts[at];
+    fill(this.#body, shown).ariaBusy = false;
+  }
+
+  async #download(format) {
+    fill(this.#trouble);
+    try {
+      const response = await this.exported(format);
+      const [, name] = response.headers.get("Content-Disposition").match(/filename="(.*)"/);
+      const href = URL.createObjectURL(await response.blob());
+      html("a", { href, download: name }).click();
+      URL.revokeObjectURL(href);
+    } catch (error) {
+      fill(this.#trouble, problem(error.message));
+    }
+  }
+}
