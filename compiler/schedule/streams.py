@@ -16,6 +16,7 @@ from loomtune.compiler.schedule.handles import BlockHandle, BlockRef, LoopHandle
 from loomtune.compiler.schedule.kinds import bind, parallel
 from loomtune.compiler.schedule.leaves import Leaf, buffer_of, leaf_at, leaves_under
 from loomtune.compiler.schedule.loops import require_serial
+from loomtune.compiler.schedule.order import require_any_order
 from loomtune.compiler.schedule.state import State, primitive
 from loomtune.compiler.schedule.tree import Path, both, edited, own_nest, loop_variable, rebound, replaced, require_plain
 
@@ -152,12 +153,13 @@ def persist(sch: State, loop: LoopHandle, blocks: int) -> list[LoopHandle]:
         for tile in 500: f(tile)    ->    for b in blockIdx.x(132): for w in (631 - b) // 132: f(w * 132 + b)
 
     Blocks then work on neighbouring tiles at the same time, so the order of the tiles decides what stays in L2.
-    Refuses a loop that is not serial or whose extent is symbolic, and what `bind` refuses.
+    Refuses a loop that is not serial, of symbolic extent or whose iterations depend on each other, and what `bind` refuses.
     """
     path, old = sch.find_loop(loop)
     if old.kind != SERIAL or old.annotations or not isinstance(old.extent, Const) or blocks < 1:
         raise RefusalError(f"loop {old.var} must be serial, bare and of constant extent, and there must be a block")
     bind(sch, loop, "blockIdx.x")
+    require_any_order(sch.function, sch.find_loop(loop)[0], old.var)
     count = max(min(blocks, old.extent.low), 1)
     block = loop_variable(f"{old.var.name}_block", count)
     wave = loop_variable(f"{old.var.name}_wave", ceildiv(old.extent - block, count))
