@@ -54,7 +54,8 @@ def contenders(case: Case, target: Target, schedule: str) -> dict[str, Callable[
     peer = OPERATORS[case.operator].peer
     call()
     expected = peer(torch, *(tensor.double() for tensor in inputs)).double()
-    tolerance = max(torch.finfo(output.dtype).eps, 1e-4) * float(expected.abs().max())
+    roundoff = torch.finfo(output.dtype).eps if output.is_floating_point() else 0
+    tolerance = max(roundoff, 1e-4) * float(expected.abs().max())
     torch.testing.assert_close(output.double(), expected, rtol=0, atol=tolerance)
     found = {"loomtune": call, "pytorch": lambda: peer(torch, *inputs)}
     if case.operator in ("matmul", "gemv"):

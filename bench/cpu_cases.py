@@ -46,10 +46,64 @@ OPERATORS = {
         "s[i, k] = x[i, k] + bias[k]; y[i, k] = s[i, k] * 0.5 * (1.0 + T.erf(s[i, k] * 0.70710678))",
         lambda t, x, bias: t.nn.functional.gelu(x + bias),
     ),
+    "tanh_gelu": Operator(
+        "x[i, k]",
+        "y[i, k] = 0.5 * x[i, k] * (1.0 + T.tanh(0.79788456 * (x[i, k] + 0.044715 * T.pow(x[i, k], 3.0))))",
+        lambda t, x: t.nn.functional.gelu(x, approximate="tanh"),
+    ),
+    "rotate": Operator(
+        "x[i, k] z[i, k] angle[i, k]",
+        "y[i, k] = x[i, k] * T.cos(angle[i, k]) - z[i, k] * T.sin(angle[i, k])",
+        lambda t, x, z, angle: x * angle.cos() - z * angle.sin(),
+    ),
+    "power": Operator("x[i, k]", "y[i, k] = T.pow(T.abs(x[i, k]), 0.75)", lambda t, x: x.abs().pow_(0.75)),
+    "quantise": Operator(
+        "x[i, k]",
+        'y[i, k]:int8 = T.Cast("int8", T.max(T.min(T.round(x[i, k] * 32.0), 127.0), -128.0))',
+        lambda t, x: (x * 32).round_().clamp_(-128, 127).to(t.int8),
+    ),
+    "wide_softmax": Operator(
+        "x[i, k]",
+        "top[i]:same max= x[i, k]; e[i, k]:same = T.exp(x[i, k] - top[i]); total[i]:same += e[i, k];"
+        "y[i, k]:same = e[i, k] / total[i]",
+        lambda t, x: x.softmax(1),
+    ),
+    "concatenate": Operator(
+        "a[i, P] b[i, Q]",
+        "y[i, k] = T.if_then_else(k < {P}, a[i, k], b[i, k - {P}])",
+        lambda t, a, b: t.cat((a, b), 1),
+    ),
+    "upsample": Operator(
+        "x[n, c, P, Q]",
+        "y[n, c, H, W] = x[n, c, H // 2, W // 2]",
+        lambda t, x: t.nn.functional.interpolate(x, scale_factor=2),
+    ),
+    "split_heads": Operator(
+        "x[n, i, c, k]", "y[n, c, i, k] = x[n, i, c, k]", lambda t, x: x.transpose(1, 2).contiguous()
+    ),
+    "channels_last": Operator(
+        "x[n, c, H, W]", "y[n, H, W, c] = x[n, c, H, W]", lambda t, x: x.permute(0, 2, 3, 1).contiguous()
+    ),
+    "distances": Operator("a[i, k] b[j, k]", "y[i, j] += T.abs(a[i, k] - b[j, k])", lambda t, a, b: t.cdist(a, b, p=1)),
+    "integer_matmul": Operator(
+        "a[i, k] b[k, j]",
+        'y[i, j]:int32 += T.Cast("int32", a[i, k]) * T.Cast("int32", b[k, j])',
+        lambda t, a, b: t._int_mm(a, b) if a.dtype == t.int8 else a @ b,
+    ),
+    "strided_conv": Operator(
+        "x[n, c, P, Q] f[o, c, r, s]",
+        "y[n, o, H, W] += x[n, c, 2 * H + r, 2 * W + s] * f[o, c, r, s]",
+        lambda t, x, f: t.nn.functional.conv2d(x, f, stride=2),
+    ),
+    "average_pool": Operator(
+        "x[n, P, Q, c]",
+        "total[n, H, W, c] += x[n, 2 * H + r, 2 * W + s, c]; y[n, H, W, c] = total[n, H, W, c] / 9.0",
+        lambda t, x: t.nn.functional.avg_pool2d(x.permute(0, 3, 1, 2), 3, 2).permute(0, 2, 3, 1),
+    ),
     "add": Operator("a[i, k] b[i, k]", "y[i, k]:same = a[i, k] + b[i, k]", lambda t, a, b: a + b),
     "transpose": Operator("x[i, k]", "y[k, i]:same = x[i, k]", lambda t, x: x.T.contiguous()),
     "gemv": Operator("w[i, k] x[k]", "y[i] += w[i, k] * x[k]", lambda t, w, x: w @ x),
-    "matmul": Operator("a[i, k] b[k, j]", "y[i, j] += a[i, k] * b[k, j]", lambda t, a, b: a @ b),
+    "matmul": Operator("a[i, k] b[k, j]", "y[i, j]:same += a[i, k] * b[k, j]", lambda t, a, b: a @ b),
     "linear_relu": Operator(
         "x[i, k] w[j, k] bias[j]",
         'p[i, j] += T.Cast("float32", x[i, k]) * T.Cast("float32", w[j, k]); y[i, j]:same = T.max(p[i, j] + bias[j], 0.0)',
@@ -151,4 +205,20 @@ CASES = [
     Case("depthwise", image(56, n=4, c=96)),
     Case("max_pool", {"n": 4, "c": 64, "H": 56, "W": 56, "P": 112, "Q": 112, "r": 2, "s": 2}),
     Case("attention", {"n": 8, "i": 512, "j": 512, "d": 64}),
+    Case("tanh_gelu", {"i": 512, "k": 3072}),
+    Case("rotate", {"i": 2048, "k": 512}),
+    Case("power", {"i": 1024, "k": 1024}),
+    Case("quantise", {"i": 1024, "k": 1000}),
+    Case("wide_softmax", {"i": 512, "k": 1000}, "float64"),
+    Case("concatenate", {"i": 2048, "k": 1000, "P": 300, "Q": 700}),
+    Case("upsample", {"n": 2, "c": 64, "H": 112, "W": 112, "P": 56, "Q": 56}),
+    Case("split_heads", {"n": 4, "i": 512, "c": 12, "k": 64}),
+    Case("channels_last", {"n": 8, "c": 96, "H": 56, "W": 56}),
+    Case("distances", {"i": 512, "j": 512, "k": 128}),
+    Case("matmul", {"i": 512, "j": 512, "k": 512}, "float64"),
+    Case("integer_matmul", {"i": 512, "j": 512, "k": 512}, "int8"),
+    Case("batch_matmul", {"n": 4096, "i": 8, "j": 8, "k": 8}),
+    Case("strided_conv", {"n": 1, "c": 3, "o": 64, "H": 112, "W": 112, "P": 229, "Q": 229, "r": 7, "s": 7}),
+    Case("strided_conv", {"n": 2, "c": 128, "o": 256, "H": 14, "W": 14, "P": 29, "Q": 29, "r": 3, "s": 3}),
+    Case("average_pool", {"n": 4, "c": 64, "H": 55, "W": 55, "P": 111, "Q": 111, "r": 3, "s": 3}),
 ]

@@ -46,12 +46,12 @@ _APPROXIMATIONS = {
     "exp": _math(
         "$float32 x = $below($splat(89.0f), $above($splat(-104.0f), a));",
         _NEAREST.format("x * 1.44269504f"),
-        "return $scaled_exp(x - n * 0.693359375f + n * 2.12194440e-4f, t, a <= -104.0f);",
+        "return $scaled_exp(x - n * 0.693359375f + n * 2.12194440e-4f, t, a, $splat(-104.0f));",
     ),
     "exp2": _math(
         "$float32 x = $below($splat(129.0f), $above($splat(-151.0f), a));",
         _NEAREST.format("x"),
-        "return $scaled_exp((x - n) * 0.693147181f, t, a <= -151.0f);",
+        "return $scaled_exp((x - n) * 0.693147181f, t, a, $splat(-151.0f));",
     ),
     "log": _math(
         "$int32 tiny = a < 0x1p-126f;",
@@ -86,23 +86,29 @@ _APPROXIMATIONS = {
             "q", "y", 2.67727978e-4, -0.00424096904, 0.031458472, -0.148651597, -0.920764912, -1.62597513,
             -5.10294117e-4,
         ),
-        _SIGNED.format("$select(x < 1.0f, p * x + x, 1.0f - $exp2(q))"),
+        _NEAREST.format("q"),
+        "$float32 tail = $scaled_exp((q - n) * 0.693147181f, t, q, $splat(-151.0f));",
+        _SIGNED.format("$select(x < 1.0f, p * x + x, 1.0f - tail)"),
     ),
 }  # fmt: skip
 APPROXIMATED = frozenset(_APPROXIMATIONS)
 
 # Through `memcpy`, gcc would keep a second copy of each accumulator in an integer mode.
 _LOOSE = "typedef $E loose __attribute__((vector_size(sizeof($T)), may_alias, aligned(1)));"
+_INLINE = "static inline __attribute__((always_inline))"
 _BLEND = " return ($T)((m & ($M)a) | (~m & ($M)b));"
 _EACH = "for (int i = 0; i < $lanes; ++i)"
+# The C library's name for each, and x86's rounding mode.
+ROUNDINGS = {"round": ("rint", 8), "floor": ("floor", 9), "ceil": ("ceil", 10), "trunc": ("trunc", 11)}
 _HELPERS = {
     **_APPROXIMATIONS,
-    # e**r * 2**n. Two factors reach both ends of the range, and zeroing first avoids a slow underflow.
+    # e**r * 2**n, or zero where `a` is down to `least`. Two factors reach both ends of the range, and zeroing first
+    # avoids a slow underflow.
     "scaled_exp": _Helper(
         "$float32",
-        "$float32 r, $float32 t, $int32 vanishes",
+        "$float32 r, $float32 t, $float32 a, $float32 least",
         f"{_EXP_SERIES} $uint32 n = ($uint32)t + 254, half = n >> 1;"
-        " return ($float32)(($int32)p & ~vanishes) * ($float32)(half << 23) * ($float32)((n - half) << 23);",
+        " return ($float32)(($int32)p & ~(a <= least)) * ($float32)(half << 23) * ($float32)((n - half) << 23);",
     ),
     # For a divisor that stays the same over a loop. Scaling keeps its reciprocal a normal number.
     "divide_all": _Helper(
@@ -119,6 +125,10 @@ _HELPERS = {
     # The second operand if either is NaN, as x86 has it.
     "above": _Helper("$T", "$T a, $T b", "$M m = ($M)(a > b);" + _BLEND),
     "below": _Helper("$T", "$T a, $T b", "$M m = ($M)(a < b);" + _BLEND),
+    # Every bit set is a NaN.
+    "max": _Helper("$T", "$T a, $T b", "return ($T)(($M)$above(b, a) | ($M)(b != b));"),
+    "min": _Helper("$T", "$T a, $T b", "return ($T)(($M)$below(b, a) | ($M)(b != b));"),
+    **{op: _Helper("$T", "$T a", f"{_EACH} a[i] = __builtin_{name}(a[i]); return a;") for op, (name, _) in ROUNDINGS.items()},
     "load": _Helper("$T", "const $E *p", f"{_LOOSE} return *(const loose *)p;"),
     "store": _Helper("void", "$E *p, $T a", f"{_LOOSE} *(loose *)p = a;"),
     "load_where": _Helper("$T", "const $E *p, $int32 m", f"$T a = {{0}}; {_EACH} if (m[i]) a[i] = p[i]; return a;"),
@@ -152,6 +162,16 @@ _HELPERS = {
     ),
 }  # fmt: skip
 
+# What glibc's libmvec has, within 4 units in the last place, with the minor version that brought it.
+IN_LIBMVEC = {
+    **dict.fromkeys(("sin", "cos", "exp", "log", "pow"), 22),
+    **dict.fromkeys(("exp2", "log2", "log10", "log1p", "erf", "tan", "asin", "acos", "atan", "atan2", "hypot"), 35),
+    **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), 35),
+}
+# By the bytes in a vector: the letter in a libmvec function's name, and the feature that it needs.
+_LIBMVEC_FORMS = {16: ("b", "SSE2"), 32: ("d", "AVX2"), 64: ("e", "AVX512F")}
+_GLIBC_VERSION = "#if defined __x86_64__ && __has_include(<features.h>)\n#include <features.h>\n#endif"
+
 _MASK16 = "__builtin_ia32_cvtd2mask512(m)"
 # By helper, element type and lanes: the feature, and the body that uses it.
 _X86 = {
@@ -160,7 +180,6 @@ _X86 = {
     ("above", "float32", 4): ("SSE", "return __builtin_ia32_maxps(a, b);"),
     ("below", "float32", 4): ("SSE", "return __builtin_ia32_minps(a, b);"),
     ("select", "float32", 8): ("AVX", "return __builtin_ia32_blendvps256(b, a, ($T)mask);"),
-    ("sqrt", "float32", 8): ("AVX", "return __builtin_ia32_sqrtps256(a);"),
     ("any", "int32", 8): ("AVX", "return __builtin_ia32_movmskps256(($float32)m);"),
     ("any", "int32", 4): ("SSE", "return __builtin_ia32_movmskps(($float32)m);"),
     ("any", "int32", 16): ("AVX512DQ", f"return {_MASK16};"),
@@ -177,7 +196,46 @@ _X86 = {
     ("to_float16", "float32", 16): (
         "AVX512F", "return ($uint16)__builtin_ia32_vcvtps2ph512_mask(a, 0, ($int16){0}, 0xffff);",
     ),
+    ("scaled_exp", "float32", 16): (
+        "AVX512F",
+        f'{_EXP_SERIES} unsigned short k; __asm__("vcmpnleps %2, %1, %0" : "=Yk"(k) : "v"(a), "v"(least));'
+        ' __asm__("vscalefps %2, %1, %0%{%3%}%{z%}" : "=v"(r) : "v"(p), "v"(t - 12582912.0f), "Yk"(k)); return r;',
+    ),
 }  # fmt: skip
+
+
+def _x86(helper: str, dtype: str, lanes: int) -> tuple[str, str] | None:
+    """Assembly serves where the two compilers' built-ins differ, or one instruction has many of them."""
+    nbytes, kind = lanes * size_of(dtype), {"float32": "ps", "float64": "pd"}.get(dtype)
+    if (listed := _X86.get((helper, dtype, lanes))) or nbytes < 16:
+        return listed
+    if helper in ("load_where", "store_where") and lanes >= 4:
+        move, memory = f"vmovdqu{BITS[dtype]}", f"(*(char (*)[{nbytes}])p)"
+        mask = f'"Yk"((unsigned short)__builtin_ia32_cvtd2mask{lanes * 32}(m))'
+        if helper == "store_where":
+            return "AVX512VL", f'__asm__("{move} %1, %0%{{%2%}}" : "+m"{memory} : "v"(a), {mask});'
+        return "AVX512VL", f'$T a; __asm__("{move} %1, %0%{{%2%}}%{{z%}}" : "=v"(a) : "m"{memory}, {mask}); return a;'
+    if helper in ROUNDINGS or helper == "sqrt":
+        name = "sqrt" if helper == "sqrt" else "rndscale" if nbytes == 64 else "round"
+        mode = "" if helper == "sqrt" else "%2, "
+        place = "v" if nbytes == 64 else "x"
+        operands = f'"={place}"(a) : "{place}"(a), "i"({ROUNDINGS.get(helper, ("", 0))[1]})'
+        return "AVX512F" if nbytes == 64 else "AVX", f'__asm__("v{name}{kind} {mode}%1, %0" : {operands}); return a;'
+    if kind is None or nbytes < 64:
+        return None
+    if helper in ("above", "below"):
+        name = "max" if helper == "above" else "min"
+        return "AVX512F", f'__asm__("v{name}{kind} %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a;'
+    if helper in ("max", "min"):
+        return "AVX512F", (
+            f'unsigned short k; __asm__("vcmpord{kind} %1, %1, %0" : "=Yk"(k) : "v"(b));'
+            f' __asm__("v{helper}{kind} %1, %0, %0%{{%2%}}" : "+v"(b) : "v"(a), "Yk"(k)); return b;'
+        )
+    return None
+
+
+def _either(condition: str, fast: str, portable: str) -> str:
+    return f"\n#if {condition}\n{fast}\n#else\n{portable}\n#endif\n"
 
 
 class VectorLibrary:
@@ -196,13 +254,28 @@ class VectorLibrary:
     def call(self, helper: str, dtype: str, *args: str) -> str:
         return f"{self._define(helper, dtype)}({', '.join(args)})"
 
+    def math(self, op: str, dtype: str, *args: str) -> str:
+        """One of `IN_LIBMVEC`. Without that library it runs lane by lane."""
+        name, kind, parameters = f"lt_libm_{op}_{dtype}x{self.lanes}", self.type(dtype), "ab"[: len(args)]
+        scalar = op + "f" * (dtype == "float32")
+        each = ", ".join(f"{parameter}[i]" for parameter in parameters)
+        body = f"for (int i = 0; i < {self.lanes}; ++i) a[i] = __builtin_{scalar}({each}); return a;"
+        signature = ", ".join(f"{kind} {parameter}" for parameter in parameters)
+        if form := _LIBMVEC_FORMS.get(self.lanes * size_of(dtype)):
+            self._definitions.setdefault("glibc", _GLIBC_VERSION)
+            symbol = f"_ZGV{form[0]}N{self.lanes}{'v' * len(args)}_{scalar}"
+            fast = f"extern {kind} {symbol}({signature}); return {symbol}({', '.join(parameters)});"
+            body = _either(f"defined __{form[1]}__ && __GLIBC_MINOR__ >= {IN_LIBMVEC[op]}", fast, body)
+        self._definitions[name] = f"{_INLINE} {kind} {name}({signature}) {{ {body} }}"
+        return f"{name}({', '.join(args)})"
+
     def _define(self, helper: str, dtype: str) -> str:
         name = f"lt_{helper}_{dtype}x{self.lanes}"
         if name not in self._definitions:
             result, parameters, body = _HELPERS[helper]
-            if special := _X86.get((helper, dtype, self.lanes)):
-                body = f"\n#ifdef __{special[0]}__\n{special[1]}\n#else\n{body}\n#endif\n"
-            text = f"static inline __attribute__((always_inline)) {result} {name}({parameters}) {{ {body} }}"
+            if special := _x86(helper, dtype, self.lanes):
+                body = _either(f"defined __{special[0]}__", special[1], body)
+            text = f"{_INLINE} {result} {name}({parameters}) {{ {body} }}"
             self._definitions[name] = re.sub(r"\$(\w+)", lambda match: self._expand(match[1], dtype), text)
         return name
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from loomtune.compiler.codegen.c_runtime import APPROXIMATED, VectorLibrary
+from loomtune.compiler.codegen.c_runtime import APPROXIMATED, IN_LIBMVEC, ROUNDINGS, VectorLibrary
 from loomtune.compiler.codegen.clike import value_type
 from loomtune.compiler.ir import NOTHING, ZERO, Affine, Call, Const, Expr, For, If, Let, Load, Stmt, Store, Var
 from loomtune.compiler.ir.build import all_of, conjuncts
@@ -127,6 +127,8 @@ class VectorPrinter:
             return text
         if BITS[source] < 32 <= BITS[dtype]:
             return self._convert(self.library.call("extend", source, text), "int32", dtype)
+        if source in FLOATS and BITS[dtype] < 32:
+            return self._convert(self._convert(text, source, "int32"), "int32", dtype)
         return f"__builtin_convertvector({text}, {self.library.type(dtype)})"
 
     def _as(self, expr: Expr, dtype: str) -> str:
@@ -296,18 +298,22 @@ class VectorPrinter:
         return operator and f"{args[0]} {operator} {args[1]}"
 
     def _on_floats(self, call: Call) -> str | None:
-        op, dtype, helper = call.op, _carrier(call.args[0]), self.library.call
+        op, dtype, helper = call.op.removesuffix("_flush"), _carrier(call.args[0]), self.library.call
         a, b = self.value(call.args[0]), self.value(call.args[-1])
         integer = f"int{BITS[dtype]}"
-        may_approximate = self.scalar.program.may_approximate and dtype == "float32"
-        if may_approximate and op == "div" and self._is_uniform(call.args[1]):
+        if (
+            op == "div"
+            and dtype == "float32"
+            and self.scalar.program.may_approximate
+            and self._is_uniform(call.args[1])
+        ):
             return helper("divide_all", dtype, a, b)
         if op in _ARITHMETIC or op == "div":
             return f"{a} {_ARITHMETIC.get(op, '/')} {b}"
         if op in ("min", "max"):
-            # Every bit set is a NaN.
-            extreme = helper("above" if op == "max" else "below", dtype, a, b)
-            return self._bits(f"{self._bits(extreme, integer)} | {self._bits(f'{a} != {a}', integer)}", dtype)
+            return helper(op, dtype, a, b)
+        if op in ROUNDINGS:
+            return helper(op, dtype, a)
         if op == "neg":
             return f"-{a}"
         if op == "abs":
@@ -316,11 +322,15 @@ class VectorPrinter:
             return f"{'1 / ' if op == 'rsqrt' else ''}{helper('sqrt', dtype, a)}"
         if op in _CLASSES:
             return self._test(_CLASSES[op].replace("x", a), call.args[0])
-        if may_approximate and op.removesuffix("_flush") in APPROXIMATED:
-            return helper(op.removesuffix("_flush"), dtype, a)
-        if may_approximate and op == "pow" and isinstance(power := call.args[1], Const) and power.value in (1, 2, 3, 4):
+        if not self.scalar.program.may_approximate:
+            return None
+        if op in APPROXIMATED and dtype == "float32":
+            return helper(op, dtype, a)
+        if op == "pow" and isinstance(power := call.args[1], Const) and power.value in (1, 2, 3, 4):
             return " * ".join([a] * int(power.value))
-        return None
+        if op == "sigmoid":
+            return f"1 / (1 + {self.library.math('exp', dtype, f'-{a}')})"
+        return self.library.math(op, dtype, *(a, b)[: len(call.args)]) if op in IN_LIBMVEC else None
 
     def _on_integers(self, call: Call, dtype: str) -> str | None:
         op, left, right = call.op, call.args[0], call.args[-1]

@@ -205,7 +205,7 @@ class TilesRule(_TiledRule):
 
     def _shapes(self, sides: Knobs) -> Iterator[Knobs]:
         lanes, (down, across) = self.lanes, (self.extent(self._run(sides, name)) for name in _SIDES)
-        if self.group.reductions:
+        if is_summed := bool(self.group.reductions):
             tiles = [(height, count * lanes) for height in (1, 2, 4) for count in (1, 2, 4, 8) if height * count <= 8]
             tiles += [(1, 256), (1, 1024), (1, 4096)]
         elif self._waste({**sides, "height": 1, "width": 4096}) > 2:
@@ -216,7 +216,9 @@ class TilesRule(_TiledRule):
         for (height, width), prologue in combinations(tiles, prologues):
             # Tiles of about equal size leave no core with a sliver.
             width = min(ceil_div(across, ceil_div(across, width) * lanes) * lanes, across) if width > 64 else width
-            yield {**sides, "height": min(height, down), "width": min(width, across), "prologue": prologue}
+            # Accumulators stay in registers only if they fill them.
+            most = min(ceil_div(across, lanes) * lanes, 1 << (across - 1).bit_length()) if is_summed else across
+            yield {**sides, "height": min(height, down), "width": min(width, most), "prologue": prologue}
 
     def _cycles(self, knobs: Knobs) -> float:
         vectors, height, each = ceil_div(knobs["width"], self.lanes), knobs["height"], 10.0

@@ -21,8 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 BUILDS = {
     "scalar": (SERIAL, {}),
     "native": (VECTORIZED, {}),
+    "widest": (VECTORIZED, {"vector_bytes": 64}),
     "portable": (VECTORIZED, {"vector_bytes": 64, "flags": ()}),
-    "clang": (VECTORIZED, {"compiler": "clang", "vector_bytes": 16, "flags": ("-march=native", "-fno-openmp")}),
+    "clang": (VECTORIZED, {"compiler": "clang", "vector_bytes": 64, "flags": ("-march=native", "-fno-openmp")}),
 }
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.5, np.inf, -np.inf, np.nan, 1e-40, 88.7, -100.0, 3e38]
 COMPARISONS = {"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal}
@@ -74,13 +75,14 @@ def operations(unary, binary):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_floats(evaluate, dtype):
+@pytest.mark.parametrize("approximate", [False, True])
+def test_floats(evaluate, dtype, approximate):
     a, b = pairs([*SPECIAL, *np.random.default_rng(0).normal(size=3)], dtype)
     binary = {**ARITHMETIC, **COMPARISONS, "div": np.divide, "truncmod": np.fmod}
     binary |= {name: MATH[name] for name in BINARY_MATH.split()} | {"floordiv": lambda a, b: np.floor(a / b)}
     unary = {name: MATH[name] for name in UNARY_MATH.split()} | {"neg": np.negative, "abs": np.abs}
     unary |= {"isnan": np.isnan, "isinf": np.isinf, "isfinite": np.isfinite}
-    for op, result in evaluate([a, b], operations(unary, binary)).items():
+    for op, result in evaluate([a, b], operations(unary, binary), approximate).items():
         expected = binary[op](a, b) if op in binary else unary[op](a)
         np.testing.assert_allclose(result, expected, rtol=8 * np.finfo(dtype).eps, atol=1e-44, err_msg=op)
 
