@@ -160,6 +160,10 @@ class Memory:
         places = indices.ravel().tolist()
         return dict(zip(map(self.writers.__getitem__, places), places, strict=True))
 
+    def readers_at(self, indices: np.ndarray) -> dict[Stamp, int]:
+        """Who has read those elements since they were written, each with one element that it read."""
+        return {reader: index for index in indices.ravel().tolist() for reader in self.readers[index] or ()}
+
     def read_at(self, agent: Agent, indices: np.ndarray) -> np.ndarray:
         for index in self.writers_at(indices).values():
             self.read(agent, index)
@@ -217,7 +221,7 @@ class Memory:
 class Registers(dict[int, Any]):
     """A buffer of one thread's. Holds the elements that have been written."""
 
-    __slots__ = ("buffer", "size", "withheld")
+    __slots__ = ("buffer", "size", "successor", "withheld")
 
     offset = 0
 
@@ -226,6 +230,14 @@ class Registers(dict[int, Any]):
         self.size = size
         # Elements that an asynchronous instruction has yet to deliver.
         self.withheld: frozenset[int] = frozenset()
+        self.successor: Registers | None = None
+
+    def following(self, state: dict[object, Any], site: int) -> Registers:
+        """Links the allocations that one statement makes in a loop: on a card they are the same registers."""
+        if (earlier := state.get((self.buffer, site))) is not None:
+            earlier.successor = self
+        state[self.buffer, site] = self
+        return self
 
     @property
     def width(self) -> int:

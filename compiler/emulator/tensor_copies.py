@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -27,6 +27,10 @@ def _fence_async(thread: Thread) -> None:
     thread.block.state.setdefault("fences", {}).setdefault(thread, []).append((thread.stamp, thread.release()))
 
 
+def _last_before(fences: Sequence[tuple[Stamp, Release]], transfer: Transfer) -> tuple[Stamp, Release] | None:
+    return next((fence for fence in reversed(fences) if fence[0].precedes(transfer)), None)
+
+
 def check_fenced(block: Block, memory: Memory, indices: np.ndarray, transfer: Transfer) -> None:
     """The asynchronous units see an ordinary store only if a `fence_async` comes between it and their start."""
     writers = memory.writers_at(indices)
@@ -38,13 +42,33 @@ def check_fenced(block: Block, memory: Memory, indices: np.ndarray, transfer: Tr
     if not ordinary:
         return
     fences: Iterable[list[tuple[Stamp, Release]]] = block.state.get("fences", {}).values()
-    passed = [next((done for at, done in reversed(each) if at.precedes(transfer)), NO_RELEASE) for each in fences]
+    passed = [fence[1] for each in fences if (fence := _last_before(each, transfer))]
     fenced = Transfer("fence", transfer, union(passed))
     for writer, index in ordinary.items():
         if writer.precedes(transfer) and not writer.precedes(fenced):
             raise EmulationError(
                 Problem.RACE,
                 f"{transfer} accesses {memory.buffer.name}[{index}], which {writer.owner} wrote with no fence_async",
+            )
+
+
+def _check_reads_fenced(block: Block, memory: Memory, indices: np.ndarray, transfer: Transfer) -> None:
+    """An arrival on an mbarrier can overtake ordinary reads. Only a fence in the reader's warp, or one after a block
+    barrier, keeps the copy engine from overwriting what they have yet to fetch.
+    """
+    fences: Mapping[Thread, list[tuple[Stamp, Release]]] = block.state.get("fences", {})
+    for reader, index in memory.readers_at(indices).items():
+        if not isinstance(owner := reader.owner, Thread) or not reader.precedes(transfer):
+            continue
+        passed = (_last_before(fences.get(each, ()), transfer) for each in (owner, *block.threads))
+        if not any(
+            (at.warp is reader.warp or at.block_period > reader.block_period)
+            and reader.precedes(Transfer("fence", transfer, done))
+            for at, done in filter(None, passed)
+        ):
+            raise EmulationError(
+                Problem.RACE,
+                f"{transfer} overwrites {memory.buffer.name}[{index}], which {owner} read with no fence_async after",
             )
 
 
@@ -80,6 +104,7 @@ def _tma_load(thread: Thread, to: Pointer, number: int, counter: Pointer, ranks:
         values = np.zeros(len(slots), tile.array.dtype)
         values[exists] = tensor.read_at(transfer, places[exists])
         check_fenced(block, tile, slots, transfer)
+        _check_reads_fenced(block, tile, slots, transfer)
         tile.write_at(transfer, slots, values)
         mbarrier.count(transfer.release(), expected_bytes=-values.nbytes)
 

@@ -251,13 +251,19 @@ def _wgmma_commit(thread: Thread) -> Steps[None]:
     queue.open = []
 
 
+def _is_overwritten(pointer: Pointer, values: list[Any]) -> bool:
+    memory, start = _registers(pointer)
+    is_reused = memory.successor and not memory.successor.keys().isdisjoint(range(start, start + len(values)))
+    return bool(is_reused) or _held(pointer, len(values)) != values
+
+
 @model("wgmma_wait")
 def _wgmma_wait(thread: Thread, pending: int) -> Steps[None]:
     yield from _converge(thread)
     queue, last = _queue(thread), None
     while len(queue.committed) > pending:
         for last in queue.committed.popleft():
-            if last.a and _held(last.a, len(last.a_values)) != last.a_values:
+            if last.a and _is_overwritten(last.a, last.a_values):
                 raise EmulationError(Problem.RACE, f"{last.a[0].buffer.name} is written while a wgmma reads it")
             memory, start = last.total
             if queue.latest.get((memory.buffer, start)) is last:

@@ -217,6 +217,50 @@ def test_wgmma_from_registers():
         assert message in str(caught(held_operand(disturb), arrays))
 
 
+def test_registers_allocated_in_a_loop_stay_in_use_until_the_wait():
+    def program(waits_first):
+        grid, k, z, f = Grid(1, 128), Var("k", 2), Var("z", 8), Var("f", 2)
+        (right, one), (x, two) = shared("right", 256, "float16"), local("x", 8, "float16")
+        (total, three), wait, fill = local("total", 8), do("wgmma_wait", 0), For(z, put(x[z], 1))
+        product = do(
+            "wgmma", address(total[0]), 16, FALSE, address(x[0]), 0, 0, 0, 0, address(right[0]), 0, 128, 256, 0
+        )
+        step = [two, *((wait, fill) if waits_first else (fill, wait)), do("wgmma_fence"), product, do("wgmma_commit")]
+        start = [one, three, For(f, put(right[f * 128 + grid.thread], 1)), do("fence_async"), do("barrier")]
+        return grid.program([], *start, For(k, seq(step)), wait)
+
+    emulate(program(waits_first=True), [])
+    assert "while a wgmma reads" in str(caught(program(waits_first=False), []))
+
+
+@pytest.mark.parametrize("fencer", ["reader", "producer", None])
+def test_a_slot_is_refilled_only_after_its_reader_has_fenced(fencer):
+    grid, x, y = Grid(1, 33), Buffer("x", [64], "int32"), Buffer("y", [64], "int32")
+    (tile, one), (bars, two) = shared("tile", 32, "int32"), shared("bars", 2, "uint64", offset=128)
+    t, k, fill, full, empty = grid.thread, Var("k", 2), Var("fill", 2), address(bars[0]), address(bars[1])
+    fences = {name: do("fence_async") if name == fencer else NOTHING for name in ("reader", "producer")}
+    consume = [
+        do("mbarrier_wait", full, k),
+        put(y[k * 32 + t], tile[t]),
+        fences["reader"],
+        do("mbarrier_arrive", empty),
+    ]
+    produce = [do("mbarrier_wait", empty, 1 - fill), fences["producer"], do("mbarrier_expect", full, 128)]
+    produce.append(do("tma_load", address(tile[0]), 0, full, 0, fill * 32))
+    program = grid.program(
+        [x, y],
+        *(one, two, If(eq(t, 0), seq([do("mbarrier_init", full, 1), do("mbarrier_init", empty, 32)])), do("barrier")),
+        If(lt(t, 32), For(k, seq(consume)), For(fill, seq(produce))),
+        tensor_maps=(TensorMap(x, (64,), (), (32,), 0),),
+    )
+    arrays = [np.arange(64, dtype="int32"), np.zeros(64, "int32")]
+    if fencer == "reader":
+        emulate(program, arrays)
+        assert (arrays[0] == arrays[1]).all()
+    else:
+        assert "read with no fence_async" in str(caught(program, arrays))
+
+
 def test_multicast_and_remote_release():
     def program(last):
         grid, x, y = Grid(2, 1), Buffer("x", [32], "int32"), Buffer("y", [2], "int32")
