@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Allocate, Block, Expr, For, Seq, Stmt, Store, Var
 from loomtune.compiler.ir.build import all_of, conjuncts, lt
 from loomtune.compiler.ir.stmt import BOUND, seq, when
-from loomtune.compiler.ir.traverse import Rewriter, map_children, walk
+from loomtune.compiler.ir.traverse import Rewriter, buffers_read, buffers_written, map_children, walk
 from loomtune.compiler.lower.allreduce import AllReducer
 from loomtune.compiler.lower.last_block import Tail
 from loomtune.compiler.lower.launch import Launch
@@ -50,7 +51,7 @@ class ThreadProgram:
             if stmt.var in self._instructions:
                 return self._instructions[stmt.var](self)
             is_kept = stmt.kind != BOUND and (
-                stmt.var.high > 0 or stmt.extent.low == 0 or "pipeline" in stmt.annotations
+                stmt.var.high > 0 or stmt.extent.low <= 0 or "pipeline" in stmt.annotations
             )
             body = seq([*self._allocations.get(stmt.var, ()), self.visit(stmt.body, is_repeated or is_kept)])
             return For(self.launch.variable(stmt), body, stmt.kind, None, stmt.annotations) if is_kept else body
@@ -85,6 +86,12 @@ class ThreadProgram:
         if len(scopes) == 1:
             return leaf(block.name, body, self.guard_of(block, *scopes))
         guard = self.guard_of(block, "local" if "local" in scopes else "shared")
+        for buffer in buffers_written(body):
+            if buffer in buffers_read(body) and self.guard_of(block, buffer.scope) is not guard:
+                raise RefusalError(
+                    f"block {block.name} would update {buffer.name} in one thread while others read it",
+                    code="race",
+                )
 
         def guarded(stmt: Stmt) -> Stmt:
             if not isinstance(stmt, Store):

@@ -70,7 +70,7 @@ def cache_under(
     kept = [
         each
         for each in inner
-        if each.var in needed or each.extent.low == 0 or not all(_holds_at_zero(test, each.var) for test in tests)
+        if each.var in needed or each.extent.low <= 0 or not all(_holds_at_zero(test, each.var) for test in tests)
     ]
     # Terms with equal factors are ordered by age, and the copy's subscripts must match its readers' term by term.
     copies = fresh_copies(sorted((each.var for each in kept), key=lambda var: var.serial))
