@@ -124,12 +124,7 @@ class TensorProduct:
             if held:
                 ready.append(nest([*steps, *groups], perform("pin_registers", address(held), 8), UNROLLED))
             body = seq([*ready, perform("wgmma_fence"), issue, perform("wgmma_commit"), perform("wgmma_wait", 0), pin])
-        return Block(
-            self._block.name,
-            (),
-            body,
-            annotations={INSTRUCTION: shared, "may_overlap": self.name == "wgmma" and not held},
-        )
+        return Block(self._block.name, (), body, annotations={INSTRUCTION: shared})
 
     def _at(self, operand: Load, places: Mapping[Var, Expr] | None = None) -> Load:
         element = substitute(operand, {self.i: ZERO, self.j: ZERO, self.k: ZERO, **(places or {})})

@@ -6,7 +6,7 @@ are all derived here from what the producer and the consumers do.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from loomtune.compiler.errors import RefusalError
@@ -27,10 +27,10 @@ from loomtune.compiler.ir import (
     Store,
     Var,
 )
-from loomtune.compiler.ir.build import address, cast, eq, lt
+from loomtune.compiler.ir.build import address, call, cast, eq, lt
 from loomtune.compiler.ir.dtypes import INDEX
 from loomtune.compiler.ir.stmt import UNROLLED, perform, seq, statements, when
-from loomtune.compiler.ir.traverse import Rewriter, map_children, walk
+from loomtune.compiler.ir.traverse import Rewriter, children, map_children, walk
 from loomtune.compiler.lower.barriers import BARRIER
 from loomtune.compiler.lower.launch import Launch
 from loomtune.compiler.lower.sites import touches
@@ -56,6 +56,11 @@ class Cursor:
         self.slot = Var("slot", self.stages)
         self.state = Buffer("cursor", [2], "int32", "local")
         self.phase = self.state[1]
+
+    @property
+    def previous(self) -> Expr:
+        position = self.state[0]
+        return cast(call("select", eq(position, 0), Const(self.stages - 1, "int32"), position - 1), INDEX)
 
     def start(self) -> Stmt:
         return seq([Allocate(self.state), *(Store(self.state[n], Const(0, "int32")) for n in (0, 1))])
@@ -100,6 +105,8 @@ class Specialiser:
         if launch.threads % WARP or self.thread.high >= target.threads_per_block:
             raise RefusalError(f"a pipeline needs whole warps, and {self.thread.high + 1} threads must fit in a block")
         self.setup: list[Stmt] = []
+        self._allocations: list[Stmt] = [Allocate(ring.mbarriers) for ring in rings]
+        self._consumer_starts: list[Stmt] = []
         # Rings that threads fill, rather than the copy engine alone.
         self._by_threads: set[Ring] = set()
 
@@ -111,20 +118,15 @@ class Specialiser:
             filling = seq([filling, perform("copy_async_wait")])
         is_light = not any(isinstance(stmt, Block) and "is_box" not in stmt.annotations for stmt in walk(filling))
         fewer, more = self._share_registers(is_light, resident_blocks)
+        consuming, filling = self._consuming(body), when(lt(producer, 1), filling) if is_light else filling
         roles = If(
             lt(self.thread, launch.threads),
-            seq([Let(launch.thread, self.thread), more, *starts, self._consuming(body)]),
-            seq(
-                [
-                    Let(producer, self.thread - launch.threads),
-                    fewer,
-                    when(lt(producer, 1), filling) if is_light else filling,
-                ]
-            ),
+            seq([Let(launch.thread, self.thread), more, *starts, *self._consumer_starts, consuming]),
+            seq([Let(producer, self.thread - launch.threads), fewer, filling]),
         )
         # A block must outlive the arrivals that its peers still owe it.
         linger = [perform("cluster_barrier")] if any(ring.is_multicast for ring in self._rings) else []
-        return seq([*(Allocate(ring.mbarriers) for ring in self._rings), roles, *linger])
+        return seq([*self._allocations, roles, *linger])
 
     def _share_registers(self, is_light: bool, resident_blocks: int) -> tuple[Stmt, Stmt]:
         """Producers hand the registers that they do not need to the consumers."""
@@ -177,13 +179,20 @@ class Specialiser:
             self._by_threads.add(ring)
         return seq([perform("mbarrier_wait", ring.empty(), 1 - ring.cursor.phase), *before, copies, *after])
 
-    def _release(self, ring: Ring, slot: Expr) -> Stmt:
+    def _release(self, ring: Ring, slot: Expr, users: Iterable[Stmt]) -> Stmt:
         lane = self._launch.thread % WARP
         if ring.is_multicast:
             arrive = when(lt(lane, self._launch.cluster), perform("mbarrier_arrive_peer", ring.empty(slot), lane))
         else:
             arrive = when(lt(lane, 1), perform("mbarrier_arrive", ring.empty(slot)))
-        return seq([perform("warp_barrier"), arrive])
+        # An arrival can overtake ordinary reads, and then so could the copy engine's next write.
+        is_fenced = ring.expected_bytes and not all(map(_is_asynchronous, users))
+        return seq([perform("fence_async") if is_fenced else NOTHING, perform("warp_barrier"), arrive])
+
+    def _acquire(self, ring: Ring, users: Iterable[Stmt]) -> Stmt:
+        wait = perform("mbarrier_wait", ring.full(), ring.cursor.phase)
+        is_fenced = ring in self._by_threads and any(map(_is_asynchronous, users))
+        return seq([wait, perform("fence_async")]) if is_fenced else wait
 
     def _consuming(self, stmt: Stmt) -> Stmt:
         if stmt is BARRIER:
@@ -193,37 +202,71 @@ class Specialiser:
         roles, parts = found
         cursor = roles[0][0].cursor
         fillers = {n for _, positions, _ in roles for n in positions}
-        work = {
-            n: self._consuming(part)
-            for n, part in enumerate(parts)
-            if n not in fillers and not isinstance(part, Allocate)
-        }
         kept = [part for part in parts if isinstance(part, Allocate)]
-        if (
-            len(roles) == 1
-            and cursor.stages > 1
-            and all(isinstance(part, Block) and part.annotations.get("may_overlap") for part in work.values())
-        ):
-            return self._overlapped(stmt, roles[0][0], kept, list(work.values()))
-        for ring, _, users in roles:
-            work[users[0]] = seq([self._acquire(ring, work[users[0]]), work[users[0]]])
-            work[users[-1]] = seq([work[users[-1]], self._release(ring, cursor.slot)])
-        return For(stmt.var, cursor.around([*kept, *work.values()]))
+        work = {n: self._consuming(part) for n, part in enumerate(parts) if n not in fillers and part not in kept}
+        products = [n for n, part in work.items() if isinstance(part, Block) and _is_asynchronous(part)]
+        running, finisher = _left_running(work, products)
+        if cursor.stages == 1 or not all(self._may_run_on(work[n], kept) for n in running):
+            running = []
+        before: dict[int, list[Stmt]] = {n: [] for n in work}
+        after: dict[int, list[Stmt]] = {n: [] for n in work}
+        # The slot of the iteration before: rings whose last user is left running are released an iteration late.
+        previous, late = Var("slot", cursor.stages), []
+        for ring, _, positions in roles:
+            users = [work[n] for n in positions]
+            before[positions[0]].append(self._acquire(ring, users))
+            if positions[-1] in running:
+                late.append(self._release(ring, previous, users))
+            else:
+                after[positions[-1]].append(self._release(ring, cursor.slot, users))
+        drain: list[Stmt] = []
+        if running:
+            steps = {n: statements(children(work[n])[0]) for n in (*running, finisher)}
+            pins, issue = [steps[n][-1] for n in running], {n: seq(each[:-2]) for n, each in steps.items()}
+            release = seq([Let(previous, cursor.previous), *late])
+            drain = [perform("wgmma_wait", 0), *pins, when(lt(0, stmt.extent), release)]
+            finish = [perform("wgmma_wait", len(running))]
+            if finisher not in running:
+                take, give = self._turns() if stmt.annotations.get("take_turns") else (NOTHING, NOTHING)
+                before[running[0]].append(take)
+                finish = [when(lt(0, stmt.var), give), *steps[finisher][-2:], *pins]
+                drain.insert(0, when(lt(0, stmt.extent), give))
+            work |= issue
+            after[finisher] = [*finish, when(lt(0, stmt.var), release), *after[finisher]]
+        body = [each for n, part in work.items() for each in (*before[n], part, *after[n])]
+        return seq([For(stmt.var, cursor.around([*kept, *body])), *drain])
 
-    def _acquire(self, ring: Ring, user: Stmt) -> Stmt:
-        wait = perform("mbarrier_wait", ring.full(), ring.cursor.phase)
-        return seq([wait, perform("fence_async")]) if ring in self._by_threads and "wgmma" in ops_in(user) else wait
+    def _may_run_on(self, product: Stmt, fresh: Sequence[Allocate]) -> bool:
+        """Whether it reads only rings and registers, and its accumulators outlive the iteration."""
+        ringed = {buffer for ring in self._rings for buffer in ring.buffers}
+        (total, _), *_ = touches(statements(children(product)[0])[-1])
+        is_guarded = all(load.buffer in ringed for load, _ in touches(product) if load.buffer.scope == "shared")
+        return is_guarded and all(total.buffer is not stmt.buffer for stmt in fresh)
 
-    def _overlapped(self, loop: For, ring: Ring, kept: Sequence[Stmt], products: Sequence[Stmt]) -> Stmt:
-        """Leaves one iteration's products running while the next are issued, so a slot is released an iteration late."""
-        steps = [statements(each.body) for each in products if isinstance(each, Block)]
-        issue = [step for each in steps for step in each[:-2]]
-        cursor = ring.cursor
-        late = when(lt(0, loop.var), self._release(ring, (cursor.slot + (cursor.stages - 1)) % cursor.stages))
-        body = cursor.around([*kept, self._acquire(ring, seq(issue)), *issue, perform("wgmma_wait", len(steps)), late])
-        last = Var("slot", cursor.stages)
-        release = seq(
-            [Let(last, cast((cursor.state[0] + (cursor.stages - 1)) % cursor.stages, INDEX)), self._release(ring, last)]
-        )
-        drain = [perform("wgmma_wait", 0), *(each[-1] for each in steps), when(lt(0, loop.extent), release)]
-        return seq([For(loop.var, body), *drain])
+    def _turns(self) -> tuple[Stmt, Stmt]:
+        """How a warpgroup takes the tensor cores and hands them on, so that its other work hides behind the next's."""
+        teams, team = self._launch.threads // _WARPGROUP, self._launch.thread // _WARPGROUP
+        if teams < 2:
+            return NOTHING, NOTHING
+        turns, parity = Buffer("turns", [teams], "uint64", "shared"), Buffer("parity", [1], "int32", "local")
+        self._allocations.append(Allocate(turns))
+        self.setup += [perform("mbarrier_init", address(turns[n]), _WARPGROUP // WARP) for n in range(teams)]
+        self._consumer_starts += [Allocate(parity), Store(parity[0], cast(lt(team, 1), "int32"))]
+        take = seq([perform("mbarrier_wait", address(turns[team]), parity[0]), Store(parity[0], 1 - parity[0])])
+        arrive = perform("mbarrier_arrive", address(turns[(team + 1) % teams]))
+        return take, seq([perform("warp_barrier"), when(lt(self._launch.thread % WARP, 1), arrive)])
+
+
+def _is_asynchronous(stmt: Stmt) -> bool:
+    return "wgmma" in ops_in(stmt)
+
+
+def _left_running(work: Mapping[int, Stmt], products: list[int]) -> tuple[list[int], int]:
+    """The products that may still run when an iteration ends, and the one after which the next waits for them."""
+    if not products or products[-1] != max(work):
+        return [], 0
+    held = {n: {load.buffer for load, _ in touches(part) if load.buffer.scope == "local"} for n, part in work.items()}
+    if len(products) == len(work):
+        return (products, products[-1]) if sum(map(len, held.values())) == len(set().union(*held.values())) else ([], 0)
+    is_untouched = all(held[products[-1]].isdisjoint(held[n]) for n in work if n <= products[0])
+    return (products[-1:], products[0]) if is_untouched else ([], 0)

@@ -144,6 +144,10 @@ class GpuPlacement:
             for loop in site.place.path[len(loops) :]
             if loop.kind == BOUND and loop.var in site.place.uses
         }
+        # Along an axis that no writer and no subscript uses, every thread can keep its own copy.
+        writing = [loop for site in sites if site.is_write for loop in site.place.path if loop in inner]
+        indexing = {var for site in sites for var in site.load.variables}
+        inner = {loop: None for loop in inner if loop.var in indexing or not self._is_apart(loop, writing)}
         for scope in ("shared", "local") if buffer.scope == "shared" else ("local", "shared"):
             spread = [loop for loop in inner if scope == "local" or is_block_loop(loop)]
             if spread and not self._stays_put(sites, accesses, loops, spread):

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 
-from loomtune.compiler.ir import TRUE, Block, Call, Const, Expr, For, If, Let, Load, Stmt, Store, Var
+from loomtune.compiler.ir import TRUE, Block, Call, Const, Evaluate, Expr, For, If, Let, Load, Stmt, Store, Var
 from loomtune.compiler.ir.build import all_of, call, conjuncts, with_args
 from loomtune.compiler.ir.dtypes import INDEX, POINTER
 from loomtune.compiler.ir.stmt import NOTHING, SERIAL, UNROLLED, VECTORIZED, seq, when
 from loomtune.compiler.ir.traverse import children, loads, map_children, nodes, operands, walk
-from loomtune.compiler.lower.vectorize import evaluated_when
+from loomtune.compiler.lower.vectorize import evaluated_when, for_all
 
 # Larger arrays cannot stay in registers anyway.
 _MOST_REGISTERS = 512
+# A GPU thread has few predicates, so more copies than this are in flight together only where none needs a guard.
+_FEW_COPIES = 5
 
 
 def finish_leaves(stmt: Stmt) -> Stmt:
@@ -25,10 +27,18 @@ def finish_leaves(stmt: Stmt) -> Stmt:
     if isinstance(stmt, For) and isinstance(stmt.body, If) and stmt.body.otherwise is NOTHING:
         tests = conjuncts(stmt.body.condition)
         steady = [test for test in tests if stmt.var not in test.variables and not test.has_load and test.is_pure]
-        if steady:
-            rest = all_of(test for test in tests if test not in steady)
-            return when(all_of(steady), stmt.around(when(rest, stmt.body.then)))
+        rest = [test for test in tests if test not in steady]
+        guarded, whole = stmt.around(when(all_of(rest), stmt.body.then)), for_all(rest, [stmt.var])
+        if rest and whole and stmt.kind == UNROLLED and stmt.var.high >= _FEW_COPIES and _only_copies(stmt.body.then):
+            return when(all_of(steady), when(whole, stmt.around(stmt.body.then), guarded))
+        return when(all_of(steady), guarded)
     return stmt
+
+
+def _only_copies(stmt: Stmt) -> bool:
+    if isinstance(stmt, Store):
+        return isinstance(stmt.value, Load) and stmt.value.buffer.scope != "local"
+    return isinstance(stmt, Evaluate) and isinstance(stmt.value, Call) and stmt.value.op == "copy"
 
 
 def _name_repeats(stmt: Store | Let) -> Stmt:

@@ -34,7 +34,16 @@ from loomtune.compiler.ir.dtypes import HALVES, INDEX, size_of
 from loomtune.compiler.ir.index import alignment, coarsen, division_of, from_terms, terms_of
 from loomtune.compiler.ir.intrinsics import INTRINSICS
 from loomtune.compiler.ir.stmt import UNROLLED, VECTORIZED, nest, perform, seq, statements, when
-from loomtune.compiler.ir.traverse import Rewriter, expressions, loads, map_children, nodes, operands, rewrite, substitute
+from loomtune.compiler.ir.traverse import (
+    Rewriter,
+    expressions,
+    loads,
+    map_children,
+    nodes,
+    operands,
+    rewrite,
+    substitute,
+)
 
 _MOST_LANES = 128
 
@@ -84,6 +93,18 @@ def without_lanes(condition: Expr, lanes: list[Var]) -> Expr:
     return condition if condition.variables.isdisjoint(lanes) else rewrite(condition, change)
 
 
+def for_all(conditions: list[Expr], variables: list[Var]) -> Expr | None:
+    """A condition without the variables under which these hold for all their values."""
+    found = []
+    for condition in (each for each in conditions if each is not TRUE):
+        if not isinstance(condition, Call) or condition.op != "lt" or condition.args[0].dtype != INDEX:
+            return None
+        gap = condition.args[0] - condition.args[1]
+        moving = from_terms({atom: n for atom, n in terms_of(gap)[0].items() if depends_only_on(atom, variables)})
+        found.append(is_negative(gap - moving + moving.high))
+    return all_of(found) if all(each.variables.isdisjoint(variables) for each in found) else None
+
+
 def run_of(load: Load, lanes: list[Var]) -> Run | None:
     terms, offset = terms_of(load.args[0])
     position = from_terms({atom: factor for atom, factor in terms.items() if not atom.variables.isdisjoint(lanes)})
@@ -109,19 +130,10 @@ class _Vectorizer:
         varying = [each for each in conditions if not each.variables.isdisjoint(lanes)]
         result = nest(lanes, when(all_of(varying), block.body), UNROLLED)
         body, unwrapped = _unwrap(block.body, lanes)
-        whole = [self._for_all_lanes(each) for each in (*varying, *unwrapped)]
-        if None not in whole:
+        if whole := for_all([*varying, *unwrapped], lanes):
             wide = self._widen(statements(body)) or nest(lanes, body, UNROLLED)
-            result = when(all_of(each for each in whole if each), wide, result)
+            result = when(whole, wide, result)
         return Block(block.name, (), result, guard=uniform)
-
-    def _for_all_lanes(self, condition: Expr) -> Expr | None:
-        if not isinstance(condition, Call) or condition.op != "lt" or condition.args[0].dtype != INDEX:
-            return condition if condition is TRUE else None
-        terms, offset = terms_of(condition.args[0] - condition.args[1])
-        moving = from_terms({atom: factor for atom, factor in terms.items() if depends_only_on(atom, self._lanes)})
-        worst = from_terms(terms, offset) - moving + moving.high
-        return is_negative(worst) if worst.variables.isdisjoint(self._lanes) else None
 
     def _copy(self, to: Run, source: Run, condition: Expr = TRUE) -> Stmt | None:
         """Registers are words, so sub-word elements move there only in whole words."""

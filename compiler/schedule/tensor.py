@@ -6,16 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import ZERO, Axis, Block, Buffer, Call, Const, Expr, For, Stmt, Store, Var
+from loomtune.compiler.ir import NOTHING, TRUE, ZERO, Axis, Block, Buffer, Call, Const, Expr, For, Stmt, Store, Var
 from loomtune.compiler.ir.build import call, cast, flatten, lt, product, unflatten
 from loomtune.compiler.ir.dtypes import widened
 from loomtune.compiler.ir.index import ceildiv
 from loomtune.compiler.ir.products import as_product
 from loomtune.compiler.ir.stmt import BOUND, REDUCE, SPATIAL, nest, seq
-from loomtune.compiler.ir.traverse import substitute
+from loomtune.compiler.ir.traverse import operands, substitute
+from loomtune.compiler.schedule.blocks import domain
 from loomtune.compiler.schedule.fusion import moving_axes, whole_reduction
 from loomtune.compiler.schedule.handles import BlockHandle, BlockRef, LoopHandle
 from loomtune.compiler.schedule.kinds import vectorize
+from loomtune.compiler.schedule.leaves import Leaf, leaves, writers
 from loomtune.compiler.schedule.state import State, primitive
 from loomtune.compiler.schedule.tree import both, own_nest, replaced
 
@@ -45,6 +47,22 @@ def zero_beyond(condition: Expr, value: Expr) -> Expr:
     return call("if_then_else", condition, value, zero)
 
 
+def _already_staged(sch: State, user: Leaf, buffer: Buffer, make: Callable[..., tuple[Stmt]]) -> Leaf | None:
+    """An earlier block that has made the same operand, from inputs that never change."""
+    root = sch.function.body
+    for leaf in leaves(root):
+        store = leaf.block.body if leaf.is_block and leaf.order < user.order else None
+        if not isinstance(store, Store) or store.target.buffer.shape != buffer.shape or leaf.block.init:
+            continue
+        axes = [axis.var for axis in leaf.block.axes]
+        if store.target.args != tuple(axes) or len(own_nest(leaf.path)) > 2 or domain(leaf) is not TRUE:
+            continue
+        is_settled = len(writers(root, store.target.buffer)) == 1 and not any(writers(root, b) for b in leaf.reads)
+        if is_settled and store.target.dtype == buffer.dtype and store.value is operands(make(*axes)[0])[-1]:
+            return leaf
+    return None
+
+
 @primitive()
 def flatten_product(
     sch: State,
@@ -62,6 +80,7 @@ def flatten_product(
 
     Axes are grouped by the operands that they appear in, and `b` has the result's last axis unless `swap` is set. The
     left, right and depth extents are padded to `multiples`. `depth_first` stores an operand as [batch, depth, side].
+    Two products that are flattened alike share the block of an operand that they have in common.
     Refuses a block that is not a sum of products of two operands, alone in its nest.
     """
     leaf, reduction = whole_reduction(sch, block)
@@ -94,6 +113,8 @@ def flatten_product(
             inside = both(*(lt(index, product(_extents(axes))) for axes, index in places[1:]))
             return (Store(buffer[flat], zero_beyond(inside, substitute(value, {**units, **values}))),)
 
+        if twin := _already_staged(sch, leaf, buffer, make):
+            return next(iter(twin.writes)), twin.block.name, NOTHING
         return buffer, (own := sch.new_block_name(buffer.name)), whole_nest(own, extents, make)
 
     staged = [stage("left", a, left, rows, depth_first[0]), stage("right", b, right, columns, depth_first[1])]
@@ -126,7 +147,10 @@ def flatten_product(
         whole_nest(name, {"batch": batches, "left": rows, "right": columns, "depth": steps}, multiply, "depth"),
         whole_nest(result, {f"i{n}": extent for n, extent in enumerate(_extents(spatial))}, unpack),
     ]
-    sch.commit(replaced(own_nest(leaf.path), seq(nests)), [*(buffer for buffer, _, _ in staged), flat])
+    sch.commit(
+        replaced(own_nest(leaf.path), seq(nests)),
+        [*(buffer for buffer, _, stmt in staged if stmt is not NOTHING), flat],
+    )
     return [sch.block_handle(each) for each in (*(own for _, own, _ in staged), result)]
 
 

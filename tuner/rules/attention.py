@@ -102,10 +102,11 @@ class AttentionRule(Rule):
                     "resident_blocks": resident,
                     "persist": persist,
                 }
-                yield (
-                    {**knobs, "staged": is_staged, "overlap": self.overlaps[0]},
-                    LAUNCH_US + ceil_div(tiles, target.processors) * each,
-                )
+                for turns in range(1 + (teams > 1 and self._warps > 1)):
+                    yield (
+                        {**knobs, "staged": is_staged, "turns": turns, "overlap": self.overlaps[0]},
+                        LAUNCH_US + ceil_div(tiles, target.processors) * each,
+                    )
 
     def _stream(self, schedule: Schedule, rows: int, columns: int) -> tuple[list[BlockHandle], list[BlockHandle]]:
         """The blocks that fill the three operands' tiles, and the blocks of the streaming nest."""
@@ -166,5 +167,7 @@ class AttentionRule(Rule):
         blocks = self.target.processors * knobs["resident_blocks"] if knobs["persist"] else 2**30
         tile, wave = schedule.persist(tile, blocks)
         launch(schedule, tile, knobs)
-        schedule.pipeline(schedule.get_loops(mix)[2], knobs["stages"])
+        schedule.pipeline(step := schedule.get_loops(mix)[2], knobs["stages"])
+        if knobs["turns"]:
+            schedule.annotate(step, "take_turns", 1)
         schedule.pipeline(wave, 1)

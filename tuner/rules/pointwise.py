@@ -106,10 +106,10 @@ class TransposeRule(Rule):
         height, width = (sizes.points(self._run(end, reads[0])) for end in (axis, stage.spatial[-1]))
         widest, size = lanes_of(stage, self.target, sizes), size_of(reads[0].dtype)
         tall, wide = (
-            [side for side in powers_of_two(2, 1024) if side < 2 * extent and side >= min(extent, 32)]
+            [side for side in powers_of_two(2, 1024) if side < 2 * extent and side >= min(extent, 32 // size)]
             for extent in (height, width)
         )
-        for down, across, threads, overlap in combinations(tall, wide, (128, 256, 512), self.overlaps):
+        for down, across, threads, overlap in combinations(tall, wide, (128, 256, 512, 1024), self.overlaps):
             for load_lanes, store_lanes in {(gcd(widest, height), gcd(widest, width)), (1, 1)}:
                 if not 2 * max(load_lanes, store_lanes) <= down * across // threads <= 64:
                     continue
