@@ -35,10 +35,12 @@ from loomtune.tuner.children import Child
 from loomtune.tuner.devices.host import usable_cores
 from loomtune.tuner.engine import Engine
 from loomtune.tuner.records import OK, Task
+from loomtune.tuner.rules import search_space
+from loomtune.tuner.strategies import Landscape
 
 Record = dict[str, Any]
-# From a module's text to its results, with "trials" and, if it has a winner, "schedule".
-Tune = Callable[[str], Record]
+# From a module's text and a budget to its results, with "trials" and, if it has a winner, "schedule".
+Tune = Callable[[str, Record], Record]
 
 PEERS = ("eager", "default", "max-autotune-no-cudagraphs")
 _PEER_SECONDS = 240
@@ -53,12 +55,12 @@ def main(x: T.Buffer((1000,), "float32"), y: T.Buffer((1000,), "float32")):
 
 
 @contextmanager
-def through_tuner(options: argparse.Namespace, budget: Record) -> Iterator[Tune]:
+def through_tuner(options: argparse.Namespace) -> Iterator[Tune]:
     with Engine(options.target) as engine:
         engine.wait_until_warm()
         print(engine.info, flush=True)
 
-        def tune(text: str) -> Record:
+        def tune(text: str, budget: Record) -> Record:
             trials = []
             with engine.search(Task(text, **budget)) as search:
 
@@ -73,7 +75,7 @@ def through_tuner(options: argparse.Namespace, budget: Record) -> Iterator[Tune]
             trials += [trial for trial in outcome.finalists if trial.status != OK]
             record = {
                 "seconds": outcome.seconds,
-                "trials": [asdict(trial) | {"estimate": search.estimate(trial.candidate)} for trial in trials],
+                "trials": [asdict(trial) for trial in trials],
                 "reason": outcome.reason,
                 "phases_ms": phases | {"final": round((outcome.seconds - searched) * 1e3, 1)},
                 "machine": engine.info.target._asdict(),
@@ -86,7 +88,7 @@ def through_tuner(options: argparse.Namespace, budget: Record) -> Iterator[Tune]
 
 
 @contextmanager
-def through_service(options: argparse.Namespace, budget: Record) -> Iterator[Tune]:
+def through_service(options: argparse.Namespace) -> Iterator[Tune]:
     """Uses the server in LOOMTUNE_SERVER if that is set, and otherwise a new database in this process."""
     from loomtune.service.backend import open_backend
     from loomtune.service.models import JobRequest
@@ -98,16 +100,19 @@ def through_service(options: argparse.Namespace, budget: Record) -> Iterator[Tun
     ):
         backend.job(backend.submit(JobRequest(module=_WARM_UP, target=options.target, trials=2)).id, 120)
 
-        def tune(text: str) -> Record:
+        def tune(text: str, budget: Record) -> Record:
             start = time.perf_counter()
             job = backend.submit(JobRequest(module=text, target=options.target, **budget))
             job = backend.job(job.id, options.row_limit)
             record: Record = {"seconds": time.perf_counter() - start, "trials": [], "reason": job.tasks[0].reason}
             if not job.is_done:
                 backend.cancel(job.id)
+            # Trials count time from their search's start. All of the service's own time is put before that.
+            overhead = record["overhead_seconds"] = record["seconds"] - sum(task.seconds for task in job.tasks)
+            record["functions"] = dict(Counter("reused" if task.is_reused else task.status for task in job.tasks))
             page = backend.trials(job.id)
             while page.items:
-                record["trials"] += [trial.model_dump() for trial in page.items]
+                record["trials"] += [trial.model_dump() | {"seconds": trial.seconds + overhead} for trial in page.items]
                 page = backend.trials(job.id, page.cursor)
             if best := job.tasks[0].best:
                 record |= {"latency_us": best.latency_us, "schedule": best.schedule, "machine": best.machine}
@@ -116,26 +121,38 @@ def through_service(options: argparse.Namespace, budget: Record) -> Iterator[Tun
         yield tune
 
 
-def tune_row(path: Path, tune: Tune, out: Path) -> Record:
-    text = path.read_text("utf-8-sig")
-    start = time.perf_counter()
-    record = tune(text)
-    record.setdefault("seconds", time.perf_counter() - start)
+def tune_row(row: str, text: str, tune: Tune, budget: Record, out: Path) -> Record:
+    record = tune(text, budget)
     trials = record.pop("trials")
     record["statuses"] = dict(Counter(trial["status"] for trial in trials))
     record["verified"] = len({trial.get("digest") or trial["schedule"] for trial in trials if trial["status"] == OK})
     # One example of each status. The rules' refusals are routine, and are only in trials.jsonl.
     failed = {trial["status"]: trial["reason"] for trial in reversed(trials) if trial["status"] not in (OK, "refused")}
     record["failures"] = {status: reason[:160] for status, reason in failed.items()}
-    # Traces are long, and only those of faulty kernels are read again.
-    brief = ({**trial, "schedule": ""} if trial["status"] in (OK, "refused") else trial for trial in trials)
-    append(out / "trials.jsonl", *({"row": path.stem, **trial} for trial in brief))
     if "schedule" in record:
         function, target = select_function(parse(text), None), Target(**record["machine"])
-        source = build.emit(build.prepare(function, target, record["schedule"]), target)
-        append(out / "winners.jsonl", {"row": path.stem, "schedule": record["schedule"], "source": source})
+        built = build.draft(build.prepare(function, target, record["schedule"]), target, function)
+        winner = {"row": row, "schedule": record["schedule"], "source": built.source, "plan": built.plan}
+        append(out / "winners.jsonl", winner)
         record["limit_us"] = workload.cost(function).limit_us(target)
+        record["progress"] = progress(trials)
+        landscape = Landscape(search_space(function, target).parts)
+        record["space"] = landscape.size
+        for trial in trials:
+            trial["estimate"] = (point := landscape.find(trial["candidate"])) and landscape.estimate(point)
+    # Traces are long, and only those of faulty kernels are read again.
+    brief = ({**trial, "schedule": ""} if trial["status"] in (OK, "refused") else trial for trial in trials)
+    append(out / "trials.jsonl", *({"row": row, **trial} for trial in brief))
     return record
+
+
+def progress(trials: list[Record]) -> list[tuple[int, float, float]]:
+    """The count of trials, the seconds and the latency at each improvement."""
+    steps: list[tuple[int, float, float]] = []
+    for count, trial in enumerate(trials, 1):
+        if trial["status"] == OK and (not steps or trial["latency_us"] < steps[-1][2]):
+            steps.append((count, round(trial["seconds"], 3), round(trial["latency_us"], 3)))
+    return steps
 
 
 def time_peers(records: dict[Path, Record], options: argparse.Namespace) -> None:
@@ -167,6 +184,12 @@ def time_peers(records: dict[Path, Record], options: argparse.Namespace) -> None
         ask(owners[path], path, peers.time_row, path)
     for child in children:
         child.close()
+
+
+def clear(out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    for name in ("results", "trials", "winners"):
+        (out / f"{name}.jsonl").write_text("")
 
 
 def append(path: Path, *records: Record) -> None:
@@ -220,6 +243,9 @@ def table(records: list[Record]) -> str:
         columns = [list(filter(None, column)) for column in zip(*map(cells, members), strict=True)]
         solved = f"{name}: geometric mean of {len(columns[0])}/{len(members)}"
         lines.append(line(solved, [statistics.geometric_mean(column) if column else None for column in columns]))
+    if gaps := {r["row"]: abs(r["latency_us"] / r["retimed_us"] - 1) for r in records if "retimed_us" in r}:
+        worst, near = max(gaps, key=gaps.__getitem__), sum(gap <= 0.03 for gap in gaps.values())
+        lines += ["", f"Stored is within 3% of retimed on {near}/{len(gaps)}; the worst is {worst}, {gaps[worst]:.1%}."]
     return "\n".join(lines)
 
 
@@ -251,17 +277,15 @@ def main() -> int:
     rows = [row for row in groups if any(fnmatch.filter((row, groups[row]), pattern) for pattern in options.rows)]
     if not rows:
         sys.exit(f"no row of {options.folder} matches {' '.join(options.rows)}")
-    options.out.mkdir(parents=True, exist_ok=True)
-    for name in ("results", "trials", "winners"):
-        (options.out / f"{name}.jsonl").write_text("")
+    clear(options.out)
     budget = {name: getattr(options, name) for name in ("seconds", "trials", "strategy", "seed")}
     records: dict[Path, Record] = {}
-    with (through_tuner if options.direct else through_service)(options, budget) as tune:
+    with (through_tuner if options.direct else through_service)(options) as tune:
         start = time.perf_counter()
         for row in itertools.takewhile(lambda _: time.perf_counter() - start < options.limit, rows):
             record = records[path := options.folder / f"{row}.py"] = {"row": row, "group": groups[row]}
             try:
-                record |= tune_row(path, tune, options.out)
+                record |= tune_row(row, path.read_text("utf-8-sig"), tune, budget, options.out)
             except Exception:
                 record["error"] = traceback.format_exc(-3)[-1500:]
             # Written at once, so that a run that is cut short loses only its last row.

@@ -11,7 +11,7 @@ _STARTS = {"+=": 'T.Cast("{}", 0)', "max=": 'T.min_value("{}")', "min=": 'T.max_
 
 
 def write_module(inputs: str, stages: str, extents: Mapping[str, int | str], dtype: str = "float32") -> str:
-    """Inputs are like `x[i, k] scale[k]`. A stage is like `top[i] max= x[i, k]` or `y[i]:int32 = 1`, and `;` parts them.
+    """Inputs are like `x[i, k] scale[k]`. A stage is like `top[i] max= x[i, k]` or `y[i]:int32 = 1`; `;` parts them.
 
     Axes that appear only on the right are reduced, and what no later stage reads is an output. Inputs have type
     `dtype`, as does a stage marked `:same`. An extent that is a name is a symbolic size.

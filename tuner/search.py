@@ -104,11 +104,6 @@ class Search:
     def seconds(self) -> float:
         return time.perf_counter() - self._origin
 
-    def estimate(self, candidate: Sequence[Choice]) -> float | None:
-        """The rules' guess in microseconds, if the candidate is in the space."""
-        landscape = self._start(_never).landscape
-        return None if (point := landscape.find(candidate)) is None else landscape.estimate(point)
-
     def _poll(self, cancelled: Callable[[], bool]) -> None:
         if self.seconds - self._polled >= _POLL_SECONDS:
             self._polled = self.seconds
