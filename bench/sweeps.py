@@ -13,6 +13,7 @@ import argparse
 import itertools
 import json
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -171,9 +172,13 @@ def _layers() -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    parser.add_argument("--with", dest="board", type=Path, help="a board to copy in, so that one run does both")
+    options = parser.parse_args()
+    folder, index = options.folder, {}
+    if options.board:
+        shutil.copytree(options.board, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        index = json.loads((folder / "index.json").read_text())
     (folder / "peers").mkdir(parents=True, exist_ok=True)
-    index = {}
     for group, rows in (("shapes", _shapes()), ("operators", _operators()), ("layers", _layers())):
         for row in rows:
             (folder / f"{row.name}.py").write_text(row.module())
