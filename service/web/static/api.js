@@ -28,8 +28,10 @@ export async function request(path, signal, body) {
   });
   if (response.ok) return response;
   const { status } = response;
-  const failure = new Failure(await response.json().catch(() => ({ status, detail: `The server answered ${status}.` })));
-  if (status === 401) dispatchEvent(new Event("unauthorized"));
+  const failure = new Failure(
+    await response.json().catch(() => ({ status, detail: `The server answered ${status}.` })),
+  );
+  if (status === 401 && !signal.aborted) dispatchEvent(new Event("unauthorized"));
   throw failure;
 }
 
@@ -71,7 +73,7 @@ export function follow(path, signal, show) {
   const step = async (answered) => {
     const reader = (await request(`${path}/events`, signal)).body.pipeThrough(new TextDecoderStream()).getReader();
     answered();
-    for (let pending = ""; ; ) {
+    for (let pending = ""; ;) {
       const { value, done } = await reader.read().catch(() => ({ done: true }));
       if (done) return false;
       const lines = (pending + value).split("\n");

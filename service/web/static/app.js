@@ -28,7 +28,8 @@ function newView() {
 async function route() {
   const root = newView();
   const [, section = "", id, search] = location.hash.match(/^#\/(\w*)(?:\/(\w+))?(?:\?(.*))?$/) ?? [];
-  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
+  for (const link of document.querySelectorAll("nav a"))
+    link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
   const view = VIEWS.get(section)?.[id ? 1 : 0];
   const { signal } = leaving;
   try {
@@ -49,7 +50,11 @@ function askForToken() {
     token.set(input.value.trim());
     route();
   };
-  const advice = ["Make one with ", html("code", {}, "loomtune token create NAME"), ". It is kept until this tab closes."];
+  const advice = [
+    "Make one with ",
+    html("code", {}, "loomtune token create NAME"),
+    ". It is kept until this tab closes.",
+  ];
   const form = html("form", { class: "row", onsubmit }, input, html("button", { class: "primary" }, "Continue"));
   const refusal = wasRefused && problem("That token is unknown or revoked.");
   fill(newView(), card("This server needs a token", html("p", {}, advice), refusal, form)).classList.add("narrow");

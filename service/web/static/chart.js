@@ -53,7 +53,8 @@ export class Chart {
     const place = (trial) => [across(trial.number + 0.5), trial.status === "ok" ? up(trial.latency_us) : TOP / 2];
     const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor }, text);
     const level = (kind, time) => svg("path", { class: kind, d: `M${LEFT} ${up(time)}H${width - RIGHT}` });
-    const dots = (kind, some) => svg("path", { class: `dots ${kind}`, d: some.map((each) => `M${place(each)}h0`).join("") });
+    const dots = (kind, some) =>
+      svg("path", { class: `dots ${kind}`, d: some.map((each) => `M${place(each)}h0`).join("") });
 
     let best = Infinity;
     const records = timed.filter((trial) => trial.latency_us < best && (best = trial.latency_us)).map(place);
@@ -81,7 +82,10 @@ export class Chart {
     const plot = svg(
       "svg",
       { width, height: HEIGHT, role: "img", "aria-label": "Latency against trials", onpointermove, onclick },
-      logarithmicTicks(low, high).map((tick) => [level("grid", tick), label(LEFT - 8, up(tick) + 4, "end", duration(tick))]),
+      logarithmicTicks(low, high).map((tick) => [
+        level("grid", tick),
+        label(LEFT - 8, up(tick) + 4, "end", duration(tick)),
+      ]),
       evenTicks(last - 1, width / 90).map((tick) => label(across(tick + 0.5), HEIGHT - 6, "middle", String(tick))),
       limit && level("limit", limit),
       steps && svg("path", { class: "best", d: `${steps}H${place(trials.at(-1))[0]}` }),

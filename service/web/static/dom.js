@@ -30,8 +30,18 @@ export const problem = (...children) => html("div", { class: "problem", role: "a
 // A head that begins with ">" is over numbers.
 export function table(heads, rows) {
   const cell = (tag, at, content) => html(tag, { class: heads[at].startsWith(">") && "number" }, content);
-  const head = html("tr", {}, heads.map((text, at) => cell("th", at, text.replace(">", ""))));
-  const body = rows.map((row) => html("tr", {}, row.map((content, at) => cell("td", at, content))));
+  const head = html(
+    "tr",
+    {},
+    heads.map((text, at) => cell("th", at, text.replace(">", ""))),
+  );
+  const body = rows.map((row) =>
+    html(
+      "tr",
+      {},
+      row.map((content, at) => cell("td", at, content)),
+    ),
+  );
   return html("div", { class: "scroll" }, html("table", {}, html("thead", {}, head), html("tbody", {}, body)));
 }
 
@@ -61,7 +71,11 @@ function scaled(value, units) {
 }
 
 export const duration = (microseconds) => scaled(microseconds, ["µs", "ms", "s"]);
-export const rate = (value, unit) => scaled(value, ["", "k", "M", "G", "T", "P"].map((prefix) => prefix + unit));
+export const rate = (value, unit) =>
+  scaled(
+    value,
+    ["", "k", "M", "G", "T", "P"].map((prefix) => prefix + unit),
+  );
 export const moment = (text) => new Date(text).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 export const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 

@@ -10,11 +10,16 @@ import { Winner } from "./winner.js";
 
 const [MOST_FASTEST, MOST_REASONS] = [8, 30];
 
-const knobsOf = (trial) => html("code", {}, trial.candidate.map((part) => assignments(part.knobs ?? {})).join("; "));
+const knobsOf = (trial) =>
+  html("code", { class: "knobs" }, trial.candidate.map((part) => assignments(part.knobs ?? {})).join("; "));
 
 function openTrial(root, trial) {
   const close = html("button", { onclick: () => dialog.close() }, "Close");
-  const title = [html("h2", {}, `Trial ${trial.number}`), badge(trial.status), trial.latency_us && duration(trial.latency_us)];
+  const title = [
+    html("h2", {}, `Trial ${trial.number}`),
+    badge(trial.status),
+    trial.latency_us && duration(trial.latency_us),
+  ];
   const content = html(
     "div",
     { class: "stack" },
@@ -51,10 +56,10 @@ class TaskPanel {
     this.drawSamples = redrawn(samples, (labels) =>
       tabs(labels, labels.indexOf(this.sample), (at) => this.show(this.task, labels[at])),
     );
-    this.drawSummary = redrawn(summary, ({ status, reason, is_reused, trials, seconds }) => {
+    this.drawSummary = redrawn(summary, ({ status, reason, is_reused, trials, seconds, scope }) => {
       if (is_reused) return empty("Answered from the database. To try more, submit it again with “Search on”.");
-      const progress = trials ? muted(`${counted(trials, "trial")} in ${seconds.toFixed(1)} s`) : muted("No trials yet.");
-      return [status === "failed" && problem(reason), progress];
+      const progress = trials ? `${counted(trials, "trial")} in ${seconds.toFixed(1)} s${scope}` : "No trials yet.";
+      return [status === "failed" && problem(reason), muted(progress)];
     });
     this.drawFastest = redrawn(fastest, (trials) => {
       const rows = trials.map((trial) => [link(trial), duration(trial.latency_us), ruleOf(trial), knobsOf(trial)]);
@@ -82,7 +87,7 @@ class TaskPanel {
     Object.assign(this, { task, sample: sample ?? samples[0] });
     const [entry, trials] = [entries.get(this.sample), this.trials.get(this.sample) ?? []];
     this.drawSamples(samples);
-    this.drawSummary(task);
+    this.drawSummary({ ...task, scope: samples.length > 1 ? ", for all sizes together" : "" });
     if (entry) this.winner.show(task.best, entry);
     this.winner.figures.hidden = this.winner.listings.hidden = !entry;
     this.chart.show(trials, entry?.limit_us);
@@ -111,7 +116,11 @@ export function jobView(root, signal, _, id) {
     notices.map((notice) => html("div", { class: "notice" }, notice)),
   ]);
   const drawFunctions = redrawn(functions, (tasks) =>
-    tabs(tasks.map(([name, status]) => [name, " ", badge(status)]), chosen, (at) => ((chosen = at), draw())),
+    tabs(
+      tasks.map(([name, status]) => [name, " ", badge(status)]),
+      chosen,
+      (at) => ((chosen = at), draw()),
+    ),
   );
   const panelOf = (name) => panels.get(name) ?? panels.set(name, new TaskPanel(root, signal, path, name)).get(name);
 

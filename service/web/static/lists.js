@@ -30,7 +30,11 @@ function listing(root, signal, title, filter, { heads, row, none, above }) {
 
 export function jobsView(root, signal, { status, after }) {
   const choose = (at) => (location.hash = `#/jobs${query({ status: STATUSES[at] })}`);
-  const above = tabs(STATUSES.map((each) => each ?? "all"), STATUSES.indexOf(status), choose);
+  const above = tabs(
+    STATUSES.map((each) => each ?? "all"),
+    STATUSES.indexOf(status),
+    choose,
+  );
   const row = (job) => {
     const best = job.tasks.length === 1 && job.tasks[0].best;
     const trials = job.tasks.reduce((sum, task) => sum + task.trials, 0);
@@ -84,5 +88,5 @@ export function workersView(root, signal, { after }) {
     moment(worker.seen_at),
   ];
   const heads = ["Device", "Status", "Host", "Toolkit", ">Started", ">Last seen"];
-  return listing(root, signal, "Workers", { after }, { heads, row, none: "No workers. `loomtune worker` starts one." });
+  return listing(root, signal, "Workers", { after }, { heads, row, none: "No worker has started yet." });
 }

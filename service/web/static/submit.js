@@ -23,7 +23,7 @@ function refusal(failure, editor) {
   if (line === undefined) return problem(failure.message);
   const start = lines.slice(0, failure.line - 1).reduce((sum, each) => sum + each.length + 1, 0);
   editor.focus();
-  editor.setSelectionRange(start, start + line.length);
+  editor.selectionStart = editor.selectionEnd = start + (failure.column ?? 1) - 1;
   editor.scrollTop = (failure.line - 5) * parseFloat(getComputedStyle(editor).lineHeight);
   const caret = failure.column && `\n${line.slice(0, failure.column - 1).replace(/[^\t]/g, " ")}^`;
   return problem(html("b", {}, `Line ${failure.line}: `), failure.message, html("pre", {}, line, caret));
@@ -70,11 +70,23 @@ function moduleForm(signal) {
   const useExample = () => (editor.select(), document.execCommand("insertText", false, EXAMPLE));
   const example = html("button", { type: "button", onclick: useExample }, "Use an example");
   const actions = html("div", { class: "row" }, html("label", { class: "check" }, more), example, button);
-  const form = html("form", { class: "stack", onsubmit, onkeydown }, editor, outcome, html("div", { class: "fields" }, options), actions);
+  const form = html(
+    "form",
+    { class: "stack", onsubmit, onkeydown },
+    editor,
+    outcome,
+    html("div", { class: "fields" }, options),
+    actions,
+  );
   return form;
 }
 
-const brief = (rows) => html("ul", { class: "brief" }, rows.map((row) => html("li", {}, row)));
+const brief = (rows) =>
+  html(
+    "ul",
+    { class: "brief" },
+    rows.map((row) => html("li", {}, row)),
+  );
 
 function recentJobs({ items }) {
   return items.length ? brief(items.map((job) => [jobLink(job), statusOf(job)])) : empty("No jobs yet.");
@@ -84,8 +96,13 @@ function liveDevices({ items }) {
   const live = items.filter(({ status }) => status === "idle" || status === "busy");
   const groups = [...Map.groupBy(live, ({ target, device }) => `${target} · ${device}`)];
   const idle = (workers) => workers.filter(({ status }) => status === "idle").length;
-  const rows = groups.map(([name, workers]) => [html("span", {}, name), muted(`${idle(workers)}/${workers.length} idle`)]);
-  return rows.length ? brief(rows) : empty("No worker is running. Start one with ", html("code", {}, "loomtune worker"), ".");
+  const rows = groups.map(([name, workers]) => [
+    html("span", {}, name),
+    muted(`${idle(workers)}/${workers.length} idle`),
+  ]);
+  return rows.length
+    ? brief(rows)
+    : empty("No worker is running. Start one with ", html("code", {}, "loomtune worker"), ".");
 }
 
 export function submitView(root, signal) {

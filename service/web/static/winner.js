@@ -18,12 +18,19 @@ const figure = (label, value, ...below) =>
 
 function figures({ entry, device }) {
   const share = entry.limit_us / entry.latency_us;
-  const remarks = [assignments({ ...entry.sizes, ...entry.constants }), entry.is_stale && "by an older compiler"];
+  const remarks = [
+    assignments({ ...entry.sizes, ...entry.constants }),
+    entry.is_stale && "measured with an older compiler",
+  ];
   // The limit assumes that no cache holds the operands.
   const limit = `${duration(entry.limit_us)}, ${share > 1 ? "an estimate that this beats" : "by bandwidth and arithmetic"}`;
   const flops = entry.flops_per_second > 0 && muted(rate(entry.flops_per_second, "FLOP/s"));
   return [
-    figure(entry.is_final ? "Latency" : "Best so far", duration(entry.latency_us), remarks.filter(Boolean).map((each) => muted(each))),
+    figure(
+      entry.is_final ? "Latency" : "Best so far",
+      duration(entry.latency_us),
+      remarks.filter(Boolean).map((each) => muted(each)),
+    ),
     figure("Of the device's limit", `${Math.round(100 * share)}%`, html("progress", { value: share }), muted(limit)),
     figure("Throughput", rate(entry.bytes_per_second, "B/s"), flops, muted(device)),
   ];
@@ -65,7 +72,8 @@ export class Winner {
     if (listing === "Module") return best.script;
     if (listing === "Trace") return entry.schedule || "# The function runs as it is written.";
     if (listing === "Source") return (await this.exported("kernel")).text();
-    return (await ask("schedules/apply", this.signal, { module: best.script, schedule: entry.schedule || null })).script;
+    return (await ask("schedules/apply", this.signal, { module: best.script, schedule: entry.schedule || null }))
+      .script;
   }
 
   async #open(at) {
@@ -73,7 +81,10 @@ export class Winner {
     const text = (this.#texts[at] ??= this.#text(LISTINGS[at]));
     this.#body.ariaBusy = true;
     if (!this.#body.firstChild) fill(this.#body, empty("Loading…"));
-    const shown = await text.then((found) => code(found, LISTINGS[at] !== "Source"), (error) => problem(error.message));
+    const shown = await text.then(
+      (found) => code(found, LISTINGS[at] !== "Source"),
+      (error) => problem(error.message),
+    );
     if (text !== this.#texts[this.#chosen]) return;
     if (shown.role === "alert") delete this.#texts[at];
     fill(this.#body, shown).ariaBusy = false;
