@@ -125,7 +125,7 @@ class FaultRun:
         return job["status"] if job and job["status"] not in ("queued", "running") else None
 
     def verdict(self) -> dict[str, object]:
-        endings = Counter(until(lambda each=each: self.ending(each), 1200) for each in self.accepted)
+        endings = Counter(until(lambda each=each: self.ending(each), 180) for each in self.accepted)
         with self.database.read() as connection:
             stored = Counter((row.search_id, key_of(row.candidate)) for row in connection.execute(trials.select()))
             counted = connection.scalar(sa.select(sa.func.sum(searches.c.trial_count)))

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from loomtune.service.store import fleet
 from loomtune.service.store.database import Row
-from loomtune.service.store.queue import Queues, search_of
+from loomtune.service.store.queue import Moves, Queues, search_of
 from loomtune.service.store.schema import IS_ACTIVE, PLACED, samples, searches, workers
 
 MOST_DEATHS = 3
@@ -18,35 +18,48 @@ _BATCH = 100
 log = logging.getLogger(__name__)
 
 
-def take_over(queues: Queues) -> None:
+def take_over(queues: Queues, unstarted_before: Collection[str] = ()) -> set[str]:
+    """Returns the workflows that live workers hold but are not running. The next sweep passes those back.
+
+    One that is still so by then is lost as well: the answer to the commit that gave it out never arrived.
+    """
     # Listed before the workers are, so that one which has just started is not mistaken for a lost one.
     holders = queues.holders()
     if not holders:
-        return
+        return set()
     with queues.database.read() as connection:
-        live = set(connection.scalars(sa.select(workers.c.id).where(fleet.IS_LIVE)))
-    lost = {workflow: worker for workflow, worker in holders.items() if worker not in live}
-    if not lost:
+        states = dict(connection.execute(sa.select(workers.c.id, fleet.STATUS)).all())
+    statuses = {workflow: states.get(worker or "", "dead") for workflow, worker in holders.items()}
+    unstarted = {workflow for workflow, status in statuses.items() if status == "idle"}
+    lost = {workflow for workflow, status in statuses.items() if status in ("dead", "stopped")}
+    if lost := lost | unstarted.intersection(unstarted_before):
+        with queues.moves() as moves:
+            for workflow in lost:
+                _requeue(moves, workflow, holders[workflow], has_died=statuses[workflow] == "dead")
+    return unstarted
+
+
+def _requeue(moves: Moves, workflow: str, worker: str | None, has_died: bool) -> None:
+    if (search := search_of(moves.connection, workflow)) is None:
+        moves.outdated.append(workflow)
         return
-    with queues.moves() as moves:
-        stopped = set(moves.connection.scalars(sa.select(workers.c.id).where(workers.c.state == "stopped")))
-        for workflow, worker in lost.items():
-            if (search := search_of(moves.connection, workflow)) is None:
-                moves.outdated.append(workflow)
-                continue
-            deaths = search.deaths + (worker not in stopped)
-            log.info("search taken over", extra={"search": search.id, "worker": worker, "deaths": deaths})
-            if deaths < MOST_DEATHS:
-                moves.place(search, search.queue, is_resumed=True, deaths=deaths)
-            else:
-                reason = f"{deaths} workers in a row died or froze while they had this task; the last was {worker}"
-                moves.end(search, "failed", reason)
+    deaths = search.deaths + has_died
+    log.info("search taken over", extra={"search": search.id, "worker": worker, "deaths": deaths})
+    if deaths < MOST_DEATHS:
+        moves.place(search, search.queue, is_resumed=True, deaths=deaths)
+    else:
+        reason = f"{deaths} workers in a row died or froze while they had this task; the last was {worker}"
+        moves.end(search, "failed", reason)
 
 
-def hand_back(queues: Queues, workflow_id: str) -> None:
+def hand_back(queues: Queues, workflow_id: str, failure: str | None = None) -> None:
+    """Queues the search again, or with a reason for `failure` ends it."""
     with queues.moves() as moves:
         if search := search_of(moves.connection, workflow_id):
-            moves.place(search, search.queue, is_resumed=True)
+            if failure:
+                moves.end(search, "failed", failure)
+            else:
+                moves.place(search, search.queue, is_resumed=True)
 
 
 def adopt(queues: Queues, worker: Row, live: Sequence[Row], job_ids: Collection[str] | None = None) -> None:

@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, ClassVar
 
@@ -49,6 +50,7 @@ class Worker:
         self._queues = queues
         self._timeout = settings.worker_timeout_seconds
         self._job_ids: frozenset[str] | None = frozenset() if is_private else None
+        self._unstarted: set[str] = set()
         self._busy = threading.Lock()
         self._draining, self._stopping, self._stopped = threading.Event(), threading.Event(), threading.Event()
         self._beaten_at, self._steady_at, self._tidied_at = time.monotonic(), 0.0, time.monotonic()
@@ -121,7 +123,8 @@ class Worker:
             "system_database_engine": self.database.engine,
             "serializer": DBOSPortableJSONSerializer(),
             "run_migrations": False,
-            "log_level": "ERROR" if self.row.is_private else "WARNING",
+            # Its warnings are several tracebacks a second for an outage that `_report` tells of once.
+            "log_level": "ERROR",
             # Workflows exchange no messages. DBOS sleeps this long between looks for them, and so before it stops.
             "use_listen_notify": False,
             "notification_listener_polling_interval_sec": 0.02 if self.row.is_private else 0.25,
@@ -145,9 +148,17 @@ class Worker:
             # Whether the last write took effect is unknown, so the search starts again from what is stored.
             self._report(trouble)
             self._stopping.wait(_RETRY_SECONDS)
-            self._insist(lambda: recovery.hand_back(self._queues, f"{search_id}-{generation}"))
+            self._hand_back(f"{search_id}-{generation}")
+        except Exception as error:
+            log.exception("search failed", extra={"search": search_id, "worker": self.row.id})
+            self._hand_back(f"{search_id}-{generation}", f"internal error: {error!r}")
         finally:
             self._insist(self.member.leave_line)
+
+    def _hand_back(self, workflow_id: str, failure: str | None = None) -> None:
+        """Before the workflow ends, or nothing would run the search. DBOS forbids enqueueing on a workflow's thread."""
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self._insist, lambda: recovery.hand_back(self._queues, workflow_id, failure)).result()
 
     def _wake(self) -> None:
         # DBOS may be stopping on another thread.
@@ -212,7 +223,7 @@ class Worker:
         with self.database.read() as connection:
             if not (is_first or job_ids or fleet.oldest(connection) == self.row.id):
                 return
-        recovery.take_over(self._queues)
+        self._unstarted = recovery.take_over(self._queues, () if is_first else self._unstarted)
         with self.database.read() as connection:
             live = [worker for worker in fleet.live_workers(connection) if worker.state == "serving"]
         takers = [self.row] if job_ids else {w.queue: w for w in live if fleet.takes_jobs(w)}.values()

@@ -4,11 +4,13 @@ import pytest
 from installation import row_sum
 from standin import StandInEngine
 
+from loomtune.service.errors import StorageError
 from loomtune.service.models import BestRequest, JobRequest
 from loomtune.service.store import recovery
 from loomtune.service.store.claim import Claim, ClaimLostError
 from loomtune.service.store.fleet import Membership
 from loomtune.service.store.schema import searches, workers
+from loomtune.service.worker import process
 from loomtune.tuner.records import Outcome, Trial
 
 PROFILE = {"features": [1.0], "bytes": 1, "flops": 1, "limit_us": 1.0}
@@ -117,3 +119,35 @@ def test_workers_of_one_device_take_turns_in_order(service, monkeypatch):
     assert [member.has_turn() for member in members[:3]] == [False, True, False]
     lose(service, monkeypatch, members[1], workflows[1])
     assert [member.has_turn() for member in members[:3]] == [False, False, True]
+
+
+def test_a_workflow_that_its_worker_never_started_is_given_out_again(service, monkeypatch):
+    member = join(service)
+    submit(service)
+    with service.database.read() as connection:
+        workflow = f"{connection.scalar(searches.select())}-1"
+    monkeypatch.setattr(service.queues, "holders", lambda: {workflow: member.row.id})
+    recovery.take_over(service.queues, recovery.take_over(service.queues))
+    held, _ = claim(service, member)
+    assert (held.row.generation, held.row.deaths) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("method", "error", "status"),
+    [
+        ("store", StorageError("gone"), "succeeded"),
+        ("__init__", StorageError("gone"), "succeeded"),
+        ("__init__", KeyError("a fault of ours"), "failed"),
+    ],
+)
+def test_no_failure_leaves_a_search_without_a_worker(service, start_worker, monkeypatch, method, error, status):
+    original = getattr(Claim, method)
+
+    def fail_once(*_):
+        monkeypatch.setattr(Claim, method, original)
+        raise error
+
+    start_worker()
+    monkeypatch.setattr(Claim, method, fail_once)
+    monkeypatch.setattr(process, "_RETRY_SECONDS", 0.01)
+    assert service.job(submit(service), wait=30).status == status
