@@ -1,0 +1,130 @@
+"""The commands, with the real tuner on the CPU."""
+
+import json
+import signal
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+from installation import module_of, row_sum, until
+
+from loomtune.service import cli
+from loomtune.service.core import Service
+from loomtune.service.settings import load_settings
+from loomtune.tuner import devices
+
+COMMAND = [sys.executable, "-P", "-m", "loomtune.service"]
+
+
+@pytest.fixture
+def loomtune(monkeypatch, capsys, tmp_path):
+    """Runs a command in this process, in a folder that has sum.py. Gives its standard output, or its error."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sum.py").write_text(row_sum())
+
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["loomtune", *line.split()])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        output, errors = capsys.readouterr()
+        assert ending.value.code == status, errors
+        return errors if status else json.loads(output) if "--json" in line else output
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.mark.parametrize("is_remote", [False, True], ids=["in-process", "server"])
+def test_tune_then_query_apply_and_run(loomtune, tmp_path, monkeypatch, request, is_remote):
+    if is_remote:
+        monkeypatch.setenv("LOOMTUNE_SERVER", request.getfixturevalue("server").url)
+    (tmp_path / "sum.py").write_text(row_sum("n", 72))
+    assert "tune it first" in loomtune("best sum.py --target cpu", 1)
+    job = loomtune("tune sum.py --target cpu --shape n=16 --trials 2 --json")
+    [task] = job["tasks"]
+    assert (job["status"], task["trials"], task["best"]["sizes"]) == ("succeeded", 2, {"n": 16})
+    assert loomtune("best sum.py --target cpu --json") == task["best"]
+    assert loomtune(f"jobs watch {job['id']} --json") == loomtune("jobs list --json")["items"][0] == job
+    assert len(loomtune(f"jobs trials {job['id']} --json")) == 2
+
+    (tmp_path / "other.py").write_text("\ufeff" + row_sum("m", 72, "f", "total", "X").replace("\n", "\r\n"))
+    printed = loomtune("tune other.py --target cpu --shape m=16")
+    assert "from the database" in printed
+    assert "B/s" in printed
+    (tmp_path / "schedule.py").write_text(printed)
+    assert "loomtune_call" in loomtune("apply other.py --schedule schedule.py --emit c --json")["source"]
+    np.savez(tmp_path / "in.npz", X=(x := np.arange(5 * 72, dtype="float32").reshape(5, 72)))
+    for choice in ("--best", "--schedule schedule.py"):
+        said = loomtune(f"run other.py {choice} --target cpu --inputs in.npz --outputs out.npz --json")
+        assert said["outputs"] == {"B": {"shape": [5], "dtype": "float32"}}
+        assert np.load(tmp_path / "out.npz")["B"].tolist() == x.sum(1).tolist()
+    assert len(loomtune("workers --json")) == is_remote
+
+
+def test_a_repeated_tune_starts_no_engine_and_no_queue(loomtune):
+    loomtune("tune sum.py --target cpu --trials 1")
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "tune", "sum.py", "--target", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "from the database" in done.stdout
+    assert not {"dbos", "numpy", "alembic"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+def test_jobs_are_queued_listed_and_cancelled(loomtune, tmp_path):
+    (tmp_path / "two.py").write_text(module_of(row_sum(name="f"), row_sum(9, name="g")))
+    job_id = loomtune("tune two.py --target cuda --no-wait").strip()
+    assert "f and 1 more" in loomtune("jobs list --status queued")
+    assert "no live worker" in loomtune(f"jobs show {job_id} --json")["notices"][0]
+    assert loomtune(f"jobs cancel {job_id} --json")["status"] == "cancelled"
+    assert "was cancelled" in loomtune(f"jobs watch {job_id}", 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "text", "message"),
+    [
+        ("tune bad.py", "these are words", "line 1, column 7: not valid Python"),
+        ("tune bad.py", "", "no @T.prim_func"),
+        ("tune bad.py", row_sum() + "    import os\n", "line 11, column 5"),
+        ("tune bad.py", row_sum().replace("vi, vk]", "vi, vk + 1]"), "line 10, column 29: subscript 1 of A"),
+        ("apply sum.py --schedule bad.py", "i, k = sch.get_loops(sch.get_block('B'))\nsch.parallel(k)", "line 2"),
+        ("tune missing.py", "", "cannot read missing.py"),
+        ("tune sum.py --target tpu", "", "unknown target 'tpu'"),
+        ("worker --target tpu", "", "unknown target 'tpu'"),
+        ("tune sum.py --shape n", "", "shape: write NAME=VALUE"),
+        ("run sum.py --target cpu --inputs bad.py --outputs out.npz", "text", "as numpy.savez writes"),
+        ("token create me --scope all", "", "'read' or 'submit'"),
+        ("database import bad.py", "text", "must come from `loomtune database export`"),
+        pytest.param(
+            "tune sum.py --target cuda",
+            "",
+            "no CUDA card",
+            marks=pytest.mark.skipif(bool(devices.count("cuda")), reason="there is a card"),
+        ),
+    ],
+    ids=lambda value: value[:24] if "\n" not in value else "text",
+)
+def test_bad_input_is_refused_with_its_cause(loomtune, tmp_path, monkeypatch, line, text, message):
+    monkeypatch.setattr("loomtune.service.logs.start_logging", lambda: None)
+    monkeypatch.setattr("loomtune.service.worker.node.StopRequests", lambda: None)
+    (tmp_path / "bad.py").write_text(text)
+    assert message in loomtune(line, 2)
+    assert loomtune("jobs list --json")["items"] == []
+
+
+def test_a_missing_compiler_is_named(loomtune, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "no-such-compiler, which was not found" in loomtune("tune sum.py --target cpu", 2)
+
+
+def test_a_terminated_tune_cancels_its_job_and_keeps_its_trials(loomtune):
+    arguments = [*COMMAND, "tune", "sum.py", "--target", "cpu", "--seconds", "600"]
+    with closing(Service(load_settings())) as service, subprocess.Popen(arguments) as process:
+        try:
+            until(lambda: any(job.tasks[0].best for job in service.jobs().items))
+        finally:
+            process.terminate()
+        assert process.wait(30) == 130
+        assert ([job.status for job in service.jobs().items], service.workers().items) == (["cancelled"], [])
+    assert "not finished" in loomtune("best sum.py --target cpu")
