@@ -2,11 +2,13 @@
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ python3-dev python3-venv
 COPY . /source
-RUN python3 -m venv /opt/loomtune \
+# Without cuRAND, PyCUDA links to the driver alone, and the last stage needs no CUDA libraries.
+RUN echo 'CUDA_ENABLE_CURAND = False' >~/.aksetup-defaults.py \
+    && python3 -m venv /opt/loomtune \
     && /opt/loomtune/bin/pip install --no-cache-dir "/source[cuda]" "nvidia-cuda-nvrtc==13.0.*"
 
-# PyCUDA links to cuRAND, which the runtime image has. gcc serves the cpu target.
-FROM nvidia/cuda:13.0.1-runtime-ubuntu24.04
+# gcc serves the cpu target, and brings the OpenMP library that LightGBM needs.
+FROM nvidia/cuda:13.0.1-base-ubuntu24.04
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev python3 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home loomtune
