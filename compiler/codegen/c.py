@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 from loomtune.compiler.codegen.c_loops import has_vectors, in_registers, interior, is_straight
-from loomtune.compiler.codegen.c_vector import VectorPrinter
+from loomtune.compiler.codegen.c_transposes import Transposition, with_transposes
+from loomtune.compiler.codegen.c_vector import VectorPrinter, transpose
 from loomtune.compiler.codegen.clike import STORAGE_TYPES, CLikePrinter, value_type
 from loomtune.compiler.ir import TRUE, Allocate, Buffer, Const, For, Let, Load, Stmt, Store, Var
 from loomtune.compiler.ir.kernel import Program
@@ -85,7 +86,9 @@ class CPrinter(CLikePrinter):
         self.line(f"{name}({', '.join(map(self.name, free))});")
 
     def loop(self, loop: For) -> None:
-        if loop.kind == PARALLEL and not self._is_parallel:
+        if isinstance(squares := loop.annotations.get("copy"), Transposition):
+            transpose(self, *squares, loop.extent.high)
+        elif loop.kind == PARALLEL and not self._is_parallel:
             self._parallel(loop)
         elif not self._is_versioned and has_vectors(loop) and (is_straight(loop) or is_straight(loop.body)):
             self._is_versioned = True
@@ -167,6 +170,6 @@ def emit_c(program: Program, target: Target) -> str:
             printer.line(f"const long long {printer.name(symbol)} = sizes[{position}];")
         for kernel in program.kernels:
             body = Rewriter({kernel.block: Const(0), kernel.thread: Const(0)}).stmt(kernel.body)
-            printer.call_outlined(in_registers(body, target.vector_bytes))
+            printer.call_outlined(with_transposes(in_registers(body, target.vector_bytes)))
     printer.lines[:0] = printer.functions
     return printer.source()

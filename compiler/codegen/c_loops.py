@@ -52,7 +52,7 @@ def in_registers(stmt: Stmt, vector_bytes: int) -> Stmt:
         {stmt.var: position},
         lambda load: copies[load.buffer][load.args[0] * lanes + lane] if load.buffer in copies else load,
     )
-    body = when(lt(position, stmt.extent), _inline_indices(stmt.body, rewriter))
+    body = when(lt(position, stmt.extent), inline_indices(stmt.body, rewriter))
     kind = UNROLLED if step.high < _MOST_UNROLLED_STEPS and isinstance(stmt.extent, Const) else SERIAL
     return For(step, seq([*map(Allocate, copies.values()), For(lane, body, VECTORIZED)]), kind)
 
@@ -80,7 +80,7 @@ def _runs_in_lockstep(loop: For) -> bool:
     return True
 
 
-def _inline_indices(body: Stmt, rewriter: Rewriter) -> Stmt:
+def inline_indices(body: Stmt, rewriter: Rewriter) -> Stmt:
     """Also drops allocations. A named index would hide that neighbouring lanes touch neighbouring elements."""
 
     def without_names(stmt: Stmt) -> Stmt:

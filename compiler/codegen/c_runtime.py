@@ -172,6 +172,13 @@ IN_LIBMVEC = {
 _LIBMVEC_FORMS = {16: ("b", "SSE2"), 32: ("d", "AVX2"), 64: ("e", "AVX512F")}
 _GLIBC_VERSION = "#if defined __x86_64__ && __has_include(<features.h>)\n#include <features.h>\n#endif"
 
+_SHUFFLE = """
+#if defined __clang__ || __GNUC__ >= 12
+#define LT_SHUFFLE(M, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define LT_SHUFFLE(M, a, b, ...) __builtin_shuffle(a, b, (M){__VA_ARGS__})
+#endif"""
+
 _MASK16 = "__builtin_ia32_cvtd2mask512(m)"
 # By helper, element type and lanes: the feature, and the body that uses it.
 _X86 = {
@@ -234,6 +241,22 @@ def _x86(helper: str, dtype: str, lanes: int) -> tuple[str, str] | None:
     return None
 
 
+def _transpose(lanes: int) -> _Helper:
+    """Each round swaps one bit of the row's number with that bit of the lane's."""
+
+    def shuffle(first: int, second: int, picks: list[int]) -> str:
+        return f"LT_SHUFFLE($M, r{first}, r{second}, {', '.join(map(str, picks))})"
+
+    lines = [_SHUFFLE, "$T t;", *(f"$T r{row} = $load(from + {row * lanes});" for row in range(lanes))]
+    for bit in (1 << place for place in range(lanes.bit_length() - 1)):
+        low = [lane - bit + lanes if lane & bit else lane for lane in range(lanes)]
+        for row in (row for row in range(lanes) if not row & bit):
+            lower, upper = (shuffle(row, row + bit, [pick + shift for pick in low]) for shift in (0, bit))
+            lines.append(f"t = {lower}; r{row + bit} = {upper}; r{row} = t;")
+    lines += [f"$store(to + {row * lanes}, r{row});" for row in range(lanes)]
+    return _Helper("void", "$E *to, const $E *from", "\n".join(lines))
+
+
 def _either(condition: str, fast: str, portable: str) -> str:
     return f"\n#if {condition}\n{fast}\n#else\n{portable}\n#endif\n"
 
@@ -272,7 +295,7 @@ class VectorLibrary:
     def _define(self, helper: str, dtype: str) -> str:
         name = f"lt_{helper}_{dtype}x{self.lanes}"
         if name not in self._definitions:
-            result, parameters, body = _HELPERS[helper]
+            result, parameters, body = _transpose(self.lanes) if helper == "transpose" else _HELPERS[helper]
             if special := _x86(helper, dtype, self.lanes):
                 body = _either(f"defined __{special[0]}__", special[1], body)
             text = f"{_INLINE} {result} {name}({parameters}) {{ {body} }}"

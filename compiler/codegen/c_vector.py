@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from loomtune.compiler.codegen.c_runtime import APPROXIMATED, IN_LIBMVEC, ROUNDINGS, VectorLibrary
 from loomtune.compiler.codegen.clike import value_type
-from loomtune.compiler.ir import NOTHING, ZERO, Affine, Call, Const, Expr, For, If, Let, Load, Stmt, Store, Var
+from loomtune.compiler.ir import NOTHING, ZERO, Affine, Buffer, Call, Const, Expr, For, If, Let, Load, Stmt, Store, Var
 from loomtune.compiler.ir.build import all_of, conjuncts
 from loomtune.compiler.ir.dtypes import BITS, BOOL, FLOATS, HALVES, INDEX, UNSIGNED, widened
 from loomtune.compiler.ir.index import terms_of
@@ -50,6 +50,11 @@ def _is_always_inside(load: Load) -> bool:
 
 def _is_check(node: Expr) -> bool:
     return isinstance(node, Call) and node.op == "checked_index"
+
+
+def transpose(scalar: CPrinter, to: Buffer, source: Buffer, lanes: int) -> None:
+    library = VectorLibrary(scalar.helpers, lanes)
+    scalar.line(f"{library.call('transpose', _storage(to.dtype), scalar.name(to), scalar.name(source))};")
 
 
 class VectorPrinter:

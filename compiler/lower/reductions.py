@@ -52,7 +52,7 @@ from loomtune.compiler.lower.context import Context
 from loomtune.compiler.lower.folds import CHUNK_FOLDS, Chunk
 from loomtune.compiler.lower.sites import leaf
 
-# More accumulators than this would not stay in registers.
+# More accumulators than this would not stay in a GPU thread's registers. A CPU's hold twice as many.
 _MOST_ACCUMULATORS = 256
 
 
@@ -208,9 +208,8 @@ class _Plan:
         slots = prod(loop.extent.high for loop in self.slots)
         is_worthwhile = self.targets[0].buffer.scope != "local" or self.reducer.name in CHUNK_FOLDS
         is_narrow = any(target.dtype in HALVES for target in self.targets)
-        fits = slots <= _MOST_ACCUMULATORS * (16 if is_narrow else 1) and all(
-            loop.kind != PARALLEL for loop in self.slots
-        )
+        most = _MOST_ACCUMULATORS * (16 if is_narrow else 1 if self.context.target.is_gpu else 2)
+        fits = slots <= most and all(loop.kind != PARALLEL for loop in self.slots)
         if self.shared and not fits and not is_tensorized:
             raise RefusalError(f"block {self.name} needs {slots} accumulators in each thread to reduce across threads")
         if fits and not is_tensorized and (self.shared or self.lanes or is_worthwhile or is_narrow):

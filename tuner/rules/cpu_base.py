@@ -86,10 +86,14 @@ class CpuRule(Rule):
     def extent(self, run: Sequence[int]) -> int:
         return self.sizes.points(rows_at(self.group.anchor, run))
 
-    def access_cycles(self, load: Load, axis: Var | None) -> float:
-        """For one vector's worth along the axis. Elements that are apart move one by one."""
+    def access_cycles(self, load: Load, axis: Var | None, around: Sequence[Var] = ()) -> float:
+        """For one vector's worth along the axis.
+
+        Elements that are apart move one by one, or in transposed squares if the loop `around` walks them in order.
+        """
         stride = self.sizes.stride(load, axis) if axis is not None and axis in load.variables else 0
-        return 0.5 if stride <= 1 else 0.8 * self.lanes
+        is_square = any(self.sizes.stride(load, each) == 1 for each in around[-1:] if each in load.variables)
+        return 0.5 if stride <= 1 else self.lanes * (0.2 if is_square else 0.8)
 
     def with_threads(self, knobs: Knobs, cycles: float, shares: int, waste: float = 1) -> Iterator[tuple[Knobs, float]]:
         """The option on one core and on all of them. `waste` multiplies the bytes that must move."""

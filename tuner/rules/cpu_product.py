@@ -98,7 +98,9 @@ class ProductRule(CpuRule):
     def _fetch_cycles(self, operand: Expr, sides: _Sides) -> float:
         """For a vector of the panel operand, from where it lies."""
         axis = self.group.anchor.rows[sides.across[-1]]
-        return sum(self.access_cycles(load, axis) for load in loads(operand)) + (not isinstance(operand, Load)) / 2
+        depth = [each for each in self.group.anchor.columns[-1:] if self.sizes.points([each]) >= self.lanes]
+        moving = sum(self.access_cycles(load, axis, depth) for load in loads(operand))
+        return moving + (not isinstance(operand, Load)) / 2
 
     def _cycles(self, sides: _Sides, knobs: Knobs) -> float:
         height, count, depth = knobs["height"], knobs["width"] // self.lanes, self._depth
@@ -114,8 +116,10 @@ class ProductRule(CpuRule):
         step += count * (0.3 * (block_bytes > self.target.cache_bytes / 2) + 0.1 * height / knobs["panels"] / count)
         if not knobs["pack"] and depth * across * 4 > 2**15:
             step += 1.5
+        squared = sides.down if 2 * height >= self.lanes else ()
         finish = sum(
-            member.stage.work / 2 + self.access_cycles(member.stage.writes[0], member.rows[sides.across[-1]])
+            member.stage.work / 2
+            + self.access_cycles(member.stage.writes[0], member.rows[sides.across[-1]], rows_at(member, squared))
             for member in self.group.members
         )
         cycles = slabs * panels * (depth * step + height * count * finish + 20)

@@ -209,7 +209,7 @@ class TilesRule(_TiledRule):
             tiles = [(height, count * lanes) for height in (1, 2, 4) for count in (1, 2, 4, 8) if height * count <= 8]
             tiles += [(1, 256), (1, 1024), (1, 4096)]
         elif self._waste({**sides, "height": 1, "width": 4096}) > 2:
-            tiles = [(8, 8), (16, 8), (16, 16), (32, 32), (64, 16), (64, 64), (16, 64), (256, 16)]
+            tiles = [(16, 16), (32, 32), (64, 16), (64, 32), (64, 64), (256, 16), (256, 32), (2048, 16)]
         else:
             tiles = [(1, 2048), (1, 16384), (max(2048 // across, 1), 2048)]
         prologues = (INLINED, BEFOREHAND, IN_TILE) if self.group.prologues else (INLINED,)
@@ -225,12 +225,13 @@ class TilesRule(_TiledRule):
         is_ragged = knobs["width"] % self.lanes > 0
         for member in self.group.members:
             stage, (down, across) = member.stage, (rows_at(member, self._run(knobs, name)) for name in _SIDES)
+            around = [] if member.columns or height < self.lanes else down
             step = stage.work / 2 + sum(
-                self.access_cycles(load, across[-1]) / (height if load.variables.isdisjoint(down) else 1)
+                self.access_cycles(load, across[-1], around) / (height if load.variables.isdisjoint(down) else 1)
                 for load in stage.reads
             )
             step += bool(self.group.prologues) * (2 if knobs["prologue"] == INLINED else 0.3)
-            storing = sum(self.access_cycles(load, across[-1]) for load in stage.writes)
+            storing = sum(self.access_cycles(load, across[-1], around) for load in stage.writes)
             if stage.is_reduction:
                 step += storing * (vectors * height > self.registers)
                 step = max(step, 4 / (vectors * height)) * self.sizes.points(member.columns) + storing
@@ -250,7 +251,7 @@ class TilesRule(_TiledRule):
                 continue
             stretch = next((size for stride, (_, size) in zip(strides, sides, strict=True) if 0 < stride <= 2), 1)
             if max(strides) > 2 or self.sizes.points(anchor.columns) > _LONGEST_UNROLLED:
-                worst = max(worst, 1 + (16 if anchor.columns else 8) / stretch)
+                worst = max(worst, 1 + (16 / stretch if anchor.columns else 64 / stretch**2))
         return worst
 
     def _inner(self, schedule: Schedule, member: Member, loops: Sequence[LoopHandle], knobs: Knobs) -> LoopHandle:

@@ -78,6 +78,39 @@ def test_guarded_vector_loops_touch_only_what_the_scalar_loop_does(seed):
     np.testing.assert_array_equal(arrays, expected)
 
 
+def random_transpose(draw, x, y, rows, columns):
+    """Tiles that read x across its rows or write y across its own, with ragged edges."""
+    height, width = draw.choice([4, 7, 14, 16, 40]), draw.choice([4, 8, 16, 32])
+    is_gathered = draw.random() < 0.5
+    down, across = (columns, rows) if is_gathered else (rows, columns)
+    top, side = Var("top", (down - 1) // height + 1), Var("side", (across - 1) // width + 1)
+    row, lane = Var("row", height), Var("lane", width)
+    a, b = top * height + row, side * width + lane
+    i, k = (b, a) if is_gathered else (a, b)
+    source, target = x[i * columns + k], y[k * rows + i]
+    before = call("if_then_else", lt(0, k), x[i * columns + k - 1], Const(0, x.dtype))
+    store = Store(target, draw.choice([source, source, source + before, target + source]))
+    tile = For(lane, when(all_of([lt(a, down), lt(b, across)]), store), VECTORIZED)
+    return For(top, For(side, For(row, tile, draw.choice([SERIAL, UNROLLED]))))
+
+
+@pytest.mark.parametrize(("seed", "dtype"), list(enumerate(["float32", "float16", "int8", "float64"])))
+def test_transposed_squares_touch_only_what_the_scalar_loop_does(seed, dtype):
+    draw = random.Random(seed)
+    counts = draw.choice([16, 37, 48]), draw.choice([19, 32, 45])
+    rows, columns = shape = [Var("m"), Var("n")] if seed % 4 == 1 else [Const(count) for count in counts]
+    x, *outputs = (Buffer("x", [rows * columns], dtype) for _ in range(5))
+    symbols, sizes = (shape, counts) if seed % 4 == 1 else ([], [])
+    nests = [random_transpose(draw, x, y, rows, columns) for y in outputs]
+    program = Grid(1, 1).program([x, *outputs], *nests, symbols=symbols)
+    expected = list(np.random.default_rng(seed).integers(0, 50, (5, counts[0] * counts[1])).astype(dtype))
+    arrays = [fenced(array, at_end=True) for array in expected]
+    emulate(program, expected, sizes)
+    source = run_native(program, arrays, sizes, vector_bytes=draw.choice([32, 64]))
+    np.testing.assert_array_equal(arrays, expected)
+    assert "lt_transpose" in source
+
+
 @pytest.mark.parametrize(("bad_lane", "faults"), [(3, 1), (12, 0)])
 def test_only_a_lane_that_runs_reports_a_bad_index(bad_lane, faults):
     x, at, y = Buffer("x", [16], "float32"), Buffer("at", [16], "int32"), Buffer("y", [16], "float32")
