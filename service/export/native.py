@@ -120,7 +120,8 @@ class Launcher:
             return self._filled(
                 "architecture.cu", condition=" && ".join(conditions), lowest=lowest, command=self._command()
             )
-        ignored = ("psabi", "unknown-pragmas", "parentheses", "unused", "unused-function", "unused-variable")
+        ignored = ["psabi", "unknown-pragmas", "parentheses"]
+        ignored += [f"unused-{kind}" for kind in ("function", "variable", "but-set-variable")]
         return "".join(f'#pragma GCC diagnostic ignored "-W{warning}"\n' for warning in ignored)
 
     def _parameters(self) -> str:

@@ -63,6 +63,7 @@ def test_the_command_writes_each_format(server, job, loomtune, monkeypatch, tmp_
     loomtune("export module.py --target cpu --format trace -o trace.json")
     replayed = apply_trace(function_of(MODULE), (tmp_path / "trace.json").read_text())
     assert lines == job.tasks[0].best.schedule and len(replayed.trace.instructions) == lines.count("\n")
+    assert json.loads((tmp_path / "trace.json").read_text())[0][0][2] == ["B", "sums"]
 
 
 @pytest.mark.parametrize(
