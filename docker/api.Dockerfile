@@ -1,12 +1,10 @@
-# The API. It runs no kernels; NVRTC and gcc are for compiling exports.
+# The API. It runs no kernels; NVRTC is for compiling exports.
 FROM python:3.12-slim-bookworm AS build
 COPY . /source
 RUN python -m venv /opt/loomtune && /opt/loomtune/bin/pip install --no-cache-dir "/source[nvrtc]" "nvidia-cuda-nvrtc==13.0.*"
 
 FROM python:3.12-slim-bookworm
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 10001 --create-home loomtune
+RUN useradd --uid 10001 --create-home loomtune
 COPY --from=build /opt/loomtune /opt/loomtune
 ENV PATH=/opt/loomtune/bin:$PATH
 USER 10001

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
 
 from loomtune.compiler.errors import RefusalError
 
@@ -51,9 +51,6 @@ class ModuleRequest(BaseModel):
 
 
 class BestRequest(ModuleRequest):
-    # A job's body is a valid question too.
-    model_config = ConfigDict(extra="ignore")
-
     target: TargetKind | None = Field(default=None, description="The default is cuda where there is a card, else cpu.")
     device: Name | None = Field(default=None, description="A device model, or a part of its name such as H100.")
     shape: Annotated[dict[Name, _Sizes], BeforeValidator(_assignments)] = Field(
@@ -61,10 +58,17 @@ class BestRequest(ModuleRequest):
         description="Samples of the symbolic sizes. Lists pair up in order; a single value goes with every sample.",
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_budget(cls, fields: object) -> object:
+        """A job's body is a valid question too, but a misspelt field must not change the answer unnoticed."""
+        if not isinstance(fields, Mapping):
+            return fields
+        spare = JobRequest.model_fields.keys() - cls.model_fields.keys()
+        return {name: value for name, value in fields.items() if name not in spare}
+
 
 class JobRequest(BestRequest):
-    model_config = ConfigDict(extra="forbid")
-
     seconds: FiniteFloat | None = Field(
         default=None, gt=0, description="Time for each search. By default it stops by itself."
     )

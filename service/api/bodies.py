@@ -40,6 +40,9 @@ def body_of(model: type[BaseModel]) -> Any:
         }
         # curl sends neither kind with its true type, and no module begins with a brace.
         if not text.lstrip().startswith("{"):
+            if text.startswith("--") or ("prim_func" in text and "\n" not in text and "\r" not in text):
+                advice = "send the file as it is, as curl does with --data-binary @FILE but not with -d or -F"
+                raise RefusalError(f"the body is a form or has lost its line breaks: {advice}", code="invalid")
             return validated(model, fields | {"module": text})
         try:
             return validated(model, fields | from_json(text))

@@ -76,6 +76,8 @@ class Membership:
         self._database = database
         self._timeout = timeout
         worker_id, host, kind = uuid.uuid4().hex[:12], socket.gethostname(), info.target.kind
+        # Whoever shares a queue can take all that is on it, and their times can be compared.
+        shared_queue = f"{kind}-{digest(info.model, info.memory_bytes >> 30)[:12]}"
         self._is_mine = workers.c.id == worker_id
         with database.write() as connection:
             connection.execute(
@@ -87,8 +89,7 @@ class Membership:
                     # A card's UUID is the same from every container. Other identities hold only within a host.
                     identity=info.identity if kind == "cuda" else f"{host}/{info.identity}",
                     memory_bytes=info.memory_bytes,
-                    # A queue for each model keeps a search on devices whose times can be compared.
-                    queue=f"private-{worker_id}" if is_private else f"{kind}-{digest(info.model)[:12]}",
+                    queue=f"private-{worker_id}" if is_private else shared_queue,
                     is_private=is_private,
                     state="serving",
                     started_at=Now(),

@@ -53,6 +53,9 @@ def test_refusals_are_problem_documents(http, service):
     refusal = problem(http.post("/v1/jobs", content=row_sum().replace("[vi, vk]\n", "[vi, nowhere]\n")), 422)
     assert (refusal["line"], "nowhere" in refusal["detail"], refusal["column"] > 20) == (10, True, True)
     assert "secnds" in problem(http.post("/v1/jobs?secnds=1", content=row_sum()), 422)["detail"]
+    assert "targt" in problem(http.post("/v1/best?targt=cpu", content=row_sum()), 422)["detail"]
+    for mistake in ({"content": row_sum().replace("\n", "")}, {"files": {"module": row_sum()}}):
+        assert "--data-binary" in problem(http.post("/v1/jobs", **mistake), 422)["detail"]
     assert "not valid JSON" in problem(http.post("/v1/jobs", content='{"module": '), 422)["detail"]
     assert "UTF-8" in problem(http.post("/v1/jobs", content=row_sum().encode("utf-16")), 422)["detail"]
     assert "cpu" in problem(http.post("/v1/jobs?target=tpu", content=row_sum()), 422)["detail"]

@@ -121,6 +121,11 @@ def test_workers_of_one_device_take_turns_in_order(service, monkeypatch):
     assert [member.has_turn() for member in members[:3]] == [False, False, True]
 
 
+def test_workers_of_one_model_share_a_queue_only_if_the_same_work_fits(service):
+    queues = [join(service, memory_bytes=size).row.queue for size in (2**33, 2**33 + 4096, 2**30)]
+    assert queues[0] == queues[1] != queues[2]
+
+
 def test_a_workflow_that_its_worker_never_started_is_given_out_again(service, monkeypatch):
     member = join(service)
     submit(service)
