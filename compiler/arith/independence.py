@@ -7,8 +7,8 @@ from math import gcd
 
 from loomtune.compiler.arith.digits import Access, bounds_under, dimensions, generic_subscript, is_symbol, same_walk
 from loomtune.compiler.arith.prove import prove
-from loomtune.compiler.ir import TRUE, Call, Const, Expr, Var
-from loomtune.compiler.ir.build import all_of, conjuncts, le, lt
+from loomtune.compiler.ir import TRUE, ZERO, Affine, Call, Const, Expr, Load, Var
+from loomtune.compiler.ir.build import all_of, conjuncts, flatten, le, lt
 from loomtune.compiler.ir.dtypes import INDEX
 from loomtune.compiler.ir.index import Terms, as_quotient, division_of, from_terms, terms_of
 from loomtune.compiler.ir.traverse import substitute
@@ -22,11 +22,11 @@ def independent(accesses: Sequence[Access], across: Collection[Expr], fixed: Col
     wanted = [expr for expr in across if expr.low < expr.high]
     if not wanted or not accesses:
         return True
-    accesses = list(dict.fromkeys(accesses))
+    accesses = list(dict.fromkeys(map(_without_units, accesses)))
     first, guard = accesses[0]
     common = all_of(each for each in conjuncts(guard) if all(each in conjuncts(other) for _, other in accesses))
     if all(load is first for load, _ in accesses):
-        return _Knowledge(first.args, fixed, common).has_all(wanted)
+        return _tells_apart(first, wanted, fixed, common)
     outer = {var for expr in (*wanted, *fixed) for var in expr.variables}
     forms = dimensions(accesses, outer)
     if _Knowledge([generic_subscript(form) for form in forms if form], fixed, common).has_all(wanted):
@@ -38,7 +38,24 @@ def independent(accesses: Sequence[Access], across: Collection[Expr], fixed: Col
         for (_, other), walk in zip(accesses, walks, strict=True)
     ]
     common = all_of(each for each in renamed[0] if all(each in others for others in renamed))
-    return _Knowledge(first.args, fixed, common).has_all(wanted)
+    return _tells_apart(first, wanted, fixed, common)
+
+
+def _without_units(access: Access) -> Access:
+    """The variable of a loop with one iteration would keep digits from joining."""
+    load, guard = access
+    units: dict[Var, Expr] = {var: ZERO for var in load.variables if var.high == 0 and var.dtype == INDEX}
+    if not units or all(isinstance(atom, Var) for index in load.args for atom in terms_of(index)[0]):
+        return access
+    return load.buffer[tuple(substitute(index, units) for index in load.args)], substitute(guard, units)
+
+
+def _tells_apart(element: Load, wanted: Sequence[Expr], fixed: Collection[Expr], guard: Expr) -> bool:
+    if _Knowledge(element.args, fixed, guard).has_all(wanted):
+        return True
+    # Subscripts that are the digits of one fused loop join again in the offset.
+    is_shaped = len(element.buffer.shape) == len(element.args) > 1
+    return is_shaped and _Knowledge([flatten(element.args, element.buffer.shape)], fixed, guard).has_all(wanted)
 
 
 def repeats_walk(definition: Access, other: Access, outer: Collection[Var]) -> bool:
@@ -58,11 +75,14 @@ class _Knowledge:
         self._atoms: set[Expr] = set()
         self._divisions: list[Call] = []
         self._sums = [*fixed, *subscripts]
+        self._limited: dict[Expr, Var] = {}
         for condition in conjuncts(guard):
             if isinstance(condition, Call) and condition.op == "lt" and condition.args[0].dtype == INDEX:
                 value, limit = condition.args
                 if value.low == limit.low - 1:
                     self._sums.append(value)
+                elif isinstance(value, Affine) and 0 <= value.low < limit.low and not value.has_load:
+                    self._limited[value] = Var("limited", limit)
 
     def has_all(self, wanted: Sequence[Expr]) -> bool:
         while True:
@@ -75,6 +95,7 @@ class _Knowledge:
                 dividend, divisor = division.args
                 if dividend not in self._sums and self._has_both_results(dividend, divisor):
                     self._sums.append(dividend)
+            self._sums += [part for part, var in self._limited.items() if var in self._atoms and part not in self._sums]
             self._sums += [finer for finer in dict.fromkeys(self._finer_quotients()) if finer not in self._sums]
             if before == (len(self._atoms), len(self._sums)):
                 return False
@@ -137,6 +158,12 @@ class _Knowledge:
                 self._take_apart(dict(items[:cut]))
                 self._take_apart(dict(items[cut:]))
                 return
+        for part, whole in self._limited.items():
+            first, factor = next(iter(inner := terms_of(part)[0].items()))
+            scale = terms.get(first, 0) // factor
+            if scale > 0 and all(terms.get(atom) == n * scale for atom, n in inner):
+                # A sum that the guard limits is one digit, however large the steps within it.
+                return self._take_apart(terms_of(from_terms(terms) + (whole - part) * scale)[0])
         if any(is_symbol(var) for atom in terms for var in atom.variables):
             self._take_symbolic_stride(from_terms(terms))
 

@@ -12,12 +12,13 @@ from loomtune.tuner.rules.chain import ChainRule
 from loomtune.tuner.rules.cpu_product import ProductRule
 from loomtune.tuner.rules.cpu_tiles import RowsRule, TilesRule
 from loomtune.tuner.rules.default import PlainRule, default_schedule
-from loomtune.tuner.rules.groups import adopt_prologues, group_stages
+from loomtune.tuner.rules.groups import adopt_prologues, group_stages, join_siblings
 from loomtune.tuner.rules.pointwise import FlatRule, StencilRule, TransposeRule
 from loomtune.tuner.rules.register_tiles import RegisterTileRule
 from loomtune.tuner.rules.rule import Rule
 from loomtune.tuner.rules.stages import Sizes, inline_stages
 from loomtune.tuner.rules.tensor_cores import WarpgroupRule, WarpRule
+from loomtune.tuner.rules.unfolding import unfold_groups
 from loomtune.tuner.space import Option, Space
 
 __all__ = ["default_schedule", "search_space"]
@@ -42,8 +43,9 @@ def search_space(function: Function, target: Target, sizes: Mapping[str, int] | 
     """`sizes` are typical values of the symbolic sizes."""
     start = Schedule(function)
     numbers = Sizes(function, sizes)
-    stages = [] if function.is_handwritten else inline_stages(start, numbers, target.is_gpu)
+    stages = [] if function.is_handwritten else unfold_groups(start, inline_stages(start, numbers, target.is_gpu))
     groups = adopt_prologues(group_stages(stages, numbers), stages, function.params)
+    groups = join_siblings(groups) if target.is_gpu else groups
     kinds = [*(_GPU_RULES if target.is_gpu else _CPU_RULES), PlainRule]
     rules: list[dict[str, Rule]] = []
     while groups:

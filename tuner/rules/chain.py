@@ -20,7 +20,17 @@ from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
 from loomtune.tuner.rules.cost import LAUNCH_US, ROUND_TRIP_US, Footprint, streaming_time
 from loomtune.tuner.rules.groups import Member
 from loomtune.tuner.rules.pointwise import flat_schedule, lanes_of, streamed
-from loomtune.tuner.rules.rule import Knobs, Rule, ceil_div, fetch_first, launch, merged, powers_of_two, read_index
+from loomtune.tuner.rules.rule import (
+    Knobs,
+    Rule,
+    ceil_div,
+    fetch_all,
+    fetch_first,
+    launch,
+    merged,
+    powers_of_two,
+    read_index,
+)
 from loomtune.tuner.rules.stages import traffic
 
 # Where a row waits between passes: the values of the knob "keep".
@@ -72,7 +82,7 @@ class ChainRule(Rule):
 
     def _inputs(self, member: Member) -> list[Load]:
         rows = member.rows if not self.group.product else member.rows[-1:]
-        return streamed(member.stage, [*rows[-1:], *member.columns[-1:]] if member.columns else [])
+        return streamed(member.stage, [*rows[-1:], *member.columns] if member.columns else [])
 
     @cached_property
     def _element_bytes(self) -> float:
@@ -175,9 +185,7 @@ class ChainRule(Rule):
         target, keep, parts, cluster = self.target, knobs["keep"], knobs["parts"], knobs["cluster"]
         threads, held = knobs["threads"] * knobs["row_threads"], knobs["unroll"] * knobs["vector"] * knobs["rows"]
         blocks = ceil_div(self._rows, knobs["row_threads"] * knobs["rows"]) * parts * cluster
-        trips = ceil_div(
-            self._columns, knobs["unroll"] * knobs["vector"] * knobs["threads"] * parts * cluster
-        )
+        trips = ceil_div(self._columns, knobs["unroll"] * knobs["vector"] * knobs["threads"] * parts * cluster)
         reductions = len(self.group.reductions) - knobs["fused"] * len(self._fusions)
         passes = 1 if keep else reductions + len(self.group.wide)
         data = held * self._element_bytes
@@ -231,7 +239,7 @@ class ChainRule(Rule):
                     self.sizes.points(members[0].stage.spatial[-1:]),
                 )
                 plan = {"vector": lanes, "unroll": 2, "threads": 256, "overlap": knobs["overlap"]}
-                flat_schedule(schedule, members[0].stage, plan)
+                flat_schedule(schedule, [members[0].stage], plan)
             members = members[count:]
         return None
 
@@ -241,14 +249,11 @@ class ChainRule(Rule):
             self._deal_rows(schedule, shares[0], knobs)
             shares[0] = schedule.get_loops(members[0].stage.handle(schedule))[0]
         row_loop = merged(schedule, shares)
-        cached = set()
-        for member in members if knobs["keep"] else ():
-            reads = [load for load in self._inputs(member) if load.buffer not in cached]
-            cached |= {load.buffer for load in reads}
-            scope = "shared" if knobs["keep"] == IN_SHARED else "local"
-            for cache in fetch_first(schedule, row_loop, member.stage.handle(schedule), reads, scope):
-                if scope == "shared" and self.target.capability >= 80:
-                    schedule.tensorize(schedule.get_loops(cache)[-1], "cp.async")
+        readers = [(member.stage, self._inputs(member)) for member in members if knobs["keep"]]
+        scope = "shared" if knobs["keep"] == IN_SHARED else "local"
+        for cache in fetch_all(schedule, row_loop, readers, scope):
+            if scope == "shared" and self.target.capability >= 80:
+                schedule.tensorize(schedule.get_loops(cache)[-1], "cp.async")
         self._deal_rows(schedule, row_loop, knobs)
 
     def _deal_rows(self, schedule: Schedule, row_loop: LoopHandle, knobs: Knobs) -> None:

@@ -87,6 +87,33 @@ def adopt_prologues(groups: list[Group], stages: Sequence[Stage], params: Sequen
     return kept
 
 
+def join_siblings(groups: list[Group]) -> list[Group]:
+    """Elementwise outputs that stream the same input become one group, which reads it once."""
+    joined: list[Group] = []
+    for group in groups:
+        if joined and not joined[-1].reductions and _is_sibling(group.anchor.stage, joined[-1].stages):
+            joined[-1].members.append(group.anchor)
+        else:
+            joined.append(group)
+    return joined
+
+
+def _is_sibling(stage: Stage, others: Sequence[Stage]) -> bool:
+    def own_elements(each: Stage) -> set[Buffer]:
+        return {load.buffer for load in each.reads if load.args == each.writes[0].args}
+
+    def conflicts(writer: Stage, user: Stage) -> bool:
+        return any(ours.buffer is theirs.buffer for ours in writer.writes for theirs in (*user.reads, *user.writes))
+
+    extents = [axis.extent for axis in stage.spatial]
+    return (
+        not stage.is_reduction
+        and all([axis.extent for axis in other.spatial] == extents for other in others)
+        and not any(conflicts(stage, other) or conflicts(other, stage) for other in others)
+        and any(own_elements(stage) & own_elements(other) for other in others)
+    )
+
+
 def _join(stage: Stage, group: Group, sizes: Sizes) -> Member | None:
     anchor = group.anchor
     made = {load.buffer for member in group.members for load in member.stage.writes}

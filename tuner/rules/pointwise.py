@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product as combinations
 from math import gcd, prod
 
@@ -12,8 +12,8 @@ from loomtune.compiler.ir.index import terms_of
 from loomtune.compiler.schedule import Schedule
 from loomtune.compiler.target import Target
 from loomtune.tuner.rules.cost import ROUND_TRIP_US, Footprint, streaming_time
-from loomtune.tuner.rules.rule import Knobs, Rule, ceil_div, fetch_first, launch, merged, powers_of_two, read_index
-from loomtune.tuner.rules.stages import Sizes, Stage, traffic
+from loomtune.tuner.rules.rule import Knobs, Rule, ceil_div, fetch_all, launch, merged, powers_of_two, read_index
+from loomtune.tuner.rules.stages import Sizes, Stage, flatten_cache, traffic
 
 # A reduction up to this long is unrolled within one thread.
 _LONGEST_WINDOW = 128
@@ -30,16 +30,20 @@ def streamed(stage: Stage, axes: list[Var]) -> list[Load]:
     return [load for load in stage.reads if axes and load.variables.issuperset(axes)]
 
 
-def flat_schedule(schedule: Schedule, stage: Stage, knobs: Knobs) -> None:
-    (points,) = stage.arrange(schedule, stage.spatial)
-    block, step, thread, lane = schedule.split(points, [None, knobs["unroll"], knobs["threads"], knobs["vector"]])
-    schedule.reorder(thread, step)
-    launch(schedule, block, knobs)
+def flat_schedule(schedule: Schedule, stages: Sequence[Stage], knobs: Knobs) -> None:
+    threads = []
+    for stage in stages:
+        (points,) = stage.arrange(schedule, stage.spatial)
+        _, step, thread, lane = schedule.split(points, [None, knobs["unroll"], knobs["threads"], knobs["vector"]])
+        schedule.reorder(thread, step)
+        schedule.unroll(step)
+        schedule.vectorize(lane)
+        threads.append(thread)
+    thread = merged(schedule, threads)
+    launch(schedule, schedule.get_loops(stages[0].handle(schedule))[0], knobs)
     schedule.bind(thread, "threadIdx.x")
-    schedule.unroll(step)
-    schedule.vectorize(lane)
-    if knobs["unroll"] > 1:
-        fetch_first(schedule, thread, stage.handle(schedule), streamed(stage, stage.spatial))
+    if knobs["unroll"] > 1 or stages[1:]:
+        fetch_all(schedule, thread, [(stage, streamed(stage, stage.spatial)) for stage in stages])
 
 
 class FlatRule(Rule):
@@ -51,7 +55,7 @@ class FlatRule(Rule):
             return
         points, moved, widest = (
             sizes.points(stage.spatial),
-            traffic([stage], sizes),
+            traffic(self.group.stages, sizes),
             lanes_of(stage, self.target, sizes),
         )
         row = sizes.points(stage.spatial[-1:])
@@ -69,7 +73,7 @@ class FlatRule(Rule):
                 yield {"vector": vector, "unroll": unroll, "threads": threads, "overlap": overlap}, time - overlap / 2
 
     def apply(self, schedule: Schedule, knobs: Knobs) -> None:
-        flat_schedule(schedule, self.group.anchor.stage, knobs)
+        flat_schedule(schedule, self.group.stages, knobs)
 
 
 class TransposeRule(Rule):
@@ -84,7 +88,7 @@ class TransposeRule(Rule):
             for load in streamed(stage, stage.spatial[-1:])
             if load.args[-1] in stage.spatial[:-1] and all(isinstance(index, Var | Const) for index in load.args)
         ]
-        if stage.is_reduction or not found or not isinstance(axis := found[0][0], Var):
+        if stage.is_reduction or self.group.members[1:] or not found or not isinstance(axis := found[0][0], Var):
             return None, []
         return axis, [load for along, load in found if along is axis]
 
@@ -130,7 +134,7 @@ class TransposeRule(Rule):
         assert axis is not None
         tall, wide = self._run(axis, reads[0]), self._run(stage.spatial[-1], reads[0])
         others = [each for each in stage.spatial if each not in (*tall, *wide)]
-        rest, rows, columns = stage.arrange(schedule, others, tall, wide)
+        rest, rows, columns = stage.flatten(schedule, others, tall, wide)
         (top, down), (side, across) = (
             schedule.split(rows, [None, knobs["down"]]),
             schedule.split(columns, [None, knobs["across"]]),
@@ -142,9 +146,11 @@ class TransposeRule(Rule):
             cache = schedule.cache_under(tile, block, read_index(schedule, block, load), "shared")
             first, second = schedule.get_loops(cache)[-2:]
             schedule.reorder(second, first)
+            outer = [index for index in load.args if index not in (*tall, *wide)]
+            flatten_cache(schedule, cache, load, outer, wide, tall)
             # An odd number of words between rows spreads a column over all the banks.
             word = max(4 // size_of(load.dtype), 1)
-            schedule.storage_align(cache, 0, load.args.index(tall[0]) - 1, 2 * word, word)
+            schedule.storage_align(cache, 0, 1, 2 * word, word)
             nests.append(((second, first), knobs["load_lanes"]))
         for loops, lanes in nests:
             step, thread, lane = schedule.split(schedule.fuse(*loops), [None, knobs["threads"], lanes])
@@ -177,7 +183,7 @@ class StencilRule(Rule):
         window = sizes.points(stage.reduced)
         is_known = all(isinstance(axis.extent, Const) for axis in stage.reduced)
         if (
-            not stage.spatial
+            not (stage.spatial and stage.reads)
             or group.wide
             or window > _LONGEST_WINDOW
             or not is_known
@@ -190,6 +196,9 @@ class StencilRule(Rule):
             [side for side in (1, 2, 3, 4, 7, 8) if extent % side == 0 or side in (2, 4)] for extent in extents[:-1]
         ]
         halo = (window if stage.reduced else len(stage.reads)) ** (1 / max(len(sliding), 1)) - 1 if sliding else 0
+        main = max((load for each in group.stages for load in each.reads), key=lambda load: sizes.nbytes(load.buffer))
+        size = size_of(main.dtype)
+        apart = sizes.stride(main, stage.spatial[-1]) * size
         vectors = {gcd(lanes, extents[-1]) for lanes in powers_of_two(1, widest)}
         for tile, vector, threads, overlap in combinations(combinations(*sides), vectors, (128, 256), self.overlaps):
             outputs = prod(tile) * vector
@@ -197,6 +206,8 @@ class StencilRule(Rule):
             footprint = Footprint(threads, int(24 + outputs + min(fetched * vector * 4 / widest, 128)))
             padding = prod(ceil_div(extent, side) * side / extent for extent, side in zip(extents, tile, strict=False))
             each = window * min(stage.work, 2) + (60 + fetched * (6 + vector) + window * (1 + vector)) / outputs
+            # Where neighbouring threads read far apart, a load takes the cache as long as four instructions a line.
+            each += fetched * vector * 4 * min(apart * vector / 4, 32) / outputs if apart > 2 * size else 0
             blocks = ceil_div(int(points * padding), threads * outputs)
             time = streaming_time(
                 self.target,

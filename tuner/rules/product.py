@@ -15,10 +15,10 @@ from loomtune.tuner.rules.groups import Member
 from loomtune.tuner.rules.operands import Operand, describe, fill_tile
 from loomtune.tuner.rules.pointwise import flat_schedule
 from loomtune.tuner.rules.rule import Knobs, Rule, ceil_div, launch, merged
-from loomtune.tuner.rules.stages import Stage, consumers_of, stage_named, stages_of, traffic
+from loomtune.tuner.rules.stages import Stage, consumers_of, flatten_cache, stage_named, stages_of, traffic
 
 # L2's bandwidth as a multiple of device memory's, and one multiprocessor's most as a multiple of its share of that.
-_CACHE_SPEEDUP, _BURST = 1.9, 2.0
+_CACHE_SPEEDUP, _BURST = 3.4, 1.3
 
 
 class TiledProductRule(Rule):
@@ -134,7 +134,9 @@ class TiledProductRule(Rule):
         fetch_us = fetched / (_CACHE_SPEEDUP * target.bytes_per_second / target.processors / busy) * 1e6
         ahead = max(knobs["stages"] - 1, 0.5) * min(resident, each)
         step_us = float(sum(part**4 for part in (step_us, fetch_us, issued, ROUND_TRIP_US / ahead, 0.06)) ** 0.25)
-        between = (epilogue_us + (0.2 if knobs["persist"] else 1.5)) / min(resident, each)
+        between = (epilogue_us + (0.2 if knobs["persist"] else 1.5) + 0.4 * (knobs["cluster"] > 1)) / min(
+            resident, each
+        )
         memory_us = self._traffic / target.bytes_per_second * 1e6
         combine = (1.6 + knobs["parts"] * knobs["rows"] * knobs["columns"] / 12000) * (knobs["parts"] > 1)
         return LAUNCH_US + packing + combine + float(((each * (steps * step_us + between)) ** 4 + memory_us**4) ** 0.25)
@@ -262,7 +264,7 @@ class TiledProductRule(Rule):
             return source, operand
         lanes = operand.lanes if operand.lanes > 1 else 4
         plan = {"vector": lanes, "unroll": max(16 // lanes, 2), "threads": 256, "overlap": knobs["overlap"]}
-        flat_schedule(schedule, stage_named(schedule, source), plan)
+        flat_schedule(schedule, [stage_named(schedule, source)], plan)
         is_box = self.target.capability >= 90 and self.is_static
         packed = operand._replace(
             is_box=is_box, is_copy=True, lanes=gcd(self.target.vector_bytes // operand.size, knobs["depth"])
@@ -290,7 +292,7 @@ class TiledProductRule(Rule):
         tiles = []
         for stage, sides in outputs:
             is_staged = knobs["store_columns"] and stage is outputs[-1][0]
-            nests = [stage.arrange(schedule, *sides)] if not is_staged else self._through_shared(schedule, stage, sides)
+            nests = [stage.flatten(schedule, *sides)] if not is_staged else self._through_shared(schedule, stage, sides)
             parts = [
                 self._tile(schedule, *loops, knobs)
                 for loops in ((batch, rows, columns) for batch, rows, columns in nests)
@@ -312,4 +314,6 @@ class TiledProductRule(Rule):
         store = stage_named(schedule, schedule.cache_write(stage.handle(schedule), 0, "shared"))
         same = dict(zip(stage.writes[0].args, store.writes[0].args, strict=True))
         theirs = [[axis for axis in map(same.get, axes) if isinstance(axis, Var)] for axes in sides]
-        return [stage.arrange(schedule, *sides), store.arrange(schedule, *theirs)]
+        if any(axes[1:] for axes in sides):
+            flatten_cache(schedule, stage.handle(schedule), stage.writes[0], *sides)
+        return [stage.flatten(schedule, *sides), store.flatten(schedule, *theirs)]

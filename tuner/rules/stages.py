@@ -9,7 +9,7 @@ from functools import cached_property
 from math import prod
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import TRUE, Block, Buffer, Call, Const, Expr, For, Function, Load, Store, Var
+from loomtune.compiler.ir import ONE, TRUE, Block, Buffer, Call, Const, Expr, For, Function, Load, Store, Var
 from loomtune.compiler.ir.build import flatten
 from loomtune.compiler.ir.dtypes import INDEX, size_of
 from loomtune.compiler.ir.intrinsics import BINARY_MATH, UNARY_MATH
@@ -17,6 +17,7 @@ from loomtune.compiler.ir.reducers import Reduction, recognise
 from loomtune.compiler.ir.stmt import REDUCE, SERIAL, SPATIAL, statements
 from loomtune.compiler.ir.traverse import expressions, loads, nodes, substitute, walk
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
+from loomtune.compiler.schedule.index_map import Mapper
 
 # Stands in for a symbolic size that no sample gives.
 _TYPICAL_SIZE = 1024
@@ -123,6 +124,14 @@ class Stage:
             schedule.reorder(*order)
         return [schedule.fuse(*group) if group[1:] else group[0] for group in members]
 
+    def flatten(self, schedule: Schedule, *groups: Sequence[Var]) -> list[LoopHandle]:
+        """Like `arrange`, but each group becomes one axis, so that a flat temporary is read with no digits to rejoin."""
+        if all(len(group) < 2 for group in groups):
+            return self.arrange(schedule, *groups)
+        axes = [axis.var for axis in self.block.axes]
+        schedule.transform_block_layout(block := self.handle(schedule), _joining(axes, _extents(axes), groups))
+        return schedule.get_loops(block)
+
     def largest_read(self, sizes: Sizes) -> Load | None:
         return max(self.reads, key=lambda load: sizes.nbytes(load.buffer), default=None)
 
@@ -132,6 +141,20 @@ class Stage:
         if load is None or not load.variables.issuperset(axes):
             return list(axes)
         return sorted(axes, key=lambda axis: -sizes.stride(load, axis))
+
+
+def _extents(axes: Sequence[Var]) -> list[Expr]:
+    return [axis.extent or ONE for axis in axes]
+
+
+def _joining(names: Sequence[Expr], extents: Sequence[Expr], groups: Sequence[Sequence[Expr]]) -> Mapper:
+    places = [[names.index(name) for name in group] for group in groups]
+    return lambda *at: [flatten([at[n] for n in each], [extents[n] for n in each]) for each in places]
+
+
+def flatten_cache(schedule: Schedule, block: BlockHandle, like: Load, *groups: Sequence[Expr]) -> None:
+    """Gives the block's output, which is subscripted as `like` is, one dimension for each group of subscripts."""
+    schedule.transform_layout(block, ("write", 0), _joining(like.args, like.buffer.shape, groups))
 
 
 def traffic(stages: Sequence[Stage], sizes: Sizes) -> int:
@@ -209,4 +232,6 @@ def _is_cheap_in(producer: Stage, reader: Stage, sizes: Sizes) -> bool:
         return True
     innermost = reader.reduced or reader.spatial[-1:]
     is_hoistable = all(load.variables.isdisjoint(innermost) for load in uses)
-    return is_hoistable or (not reader.reduced and producer.work <= 12)
+    # A lone cast is as cheap to repeat as its result is to load.
+    is_cast = producer.work <= 1 and len(producer.reads) == 1 and producer.reads[0].args == producer.writes[0].args
+    return is_hoistable or is_cast or (not reader.reduced and producer.work <= 12)

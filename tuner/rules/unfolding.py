@@ -1,0 +1,54 @@
+"""Splits an axis that picks among groups by `axis // size`, as after a reshape or with shared attention heads.
+
+What is made once for a group then has the same rows as what uses it, and the two can share a kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import Buffer, Const, Expr
+from loomtune.compiler.ir.index import division_of
+from loomtune.compiler.ir.products import as_product
+from loomtune.compiler.schedule import Schedule
+from loomtune.compiler.schedule.index_map import Mapper
+from loomtune.tuner.rules.stages import Stage, stage_named, stages_of
+
+
+def unfold_groups(schedule: Schedule, stages: list[Stage]) -> list[Stage]:
+    is_changed = False
+    for listed in stages:
+        stage = stage_named(schedule, listed.handle(schedule)) if is_changed else listed
+        if sizes := _group_sizes(stage, schedule.function.params):
+            is_changed, block = True, stage.handle(schedule)
+            with suppress(RefusalError):
+                for position, load in enumerate(stage.writes):
+                    if load.buffer not in schedule.function.params:
+                        schedule.transform_layout(block, ("write", position), _unfolding(load.args, sizes))
+                schedule.transform_block_layout(block, _unfolding([axis.var for axis in stage.block.axes], sizes))
+    return stages_of(schedule.function) if is_changed else stages
+
+
+def _group_sizes(stage: Stage, params: Collection[Buffer]) -> dict[Expr, int]:
+    """A product with one row for each head becomes a true product once the heads of a group are its rows."""
+    product = as_product(stage.block)
+    is_thin = product is not None and not (product.left and product.right)
+    return {
+        axis: division[1]
+        for load in stage.reads
+        if is_thin or (load.buffer not in params and not product)
+        for index in load.args
+        if (division := division_of(index, "floordiv"))
+        for axis in stage.spatial
+        if axis is division[0] and isinstance(axis.extent, Const) and axis.extent.low % division[1] == 0
+    }
+
+
+def _unfolding(names: Sequence[Expr], sizes: Mapping[Expr, int]) -> Mapper:
+    def unfold(*indices: Expr) -> list[Expr]:
+        pairs = zip(indices, map(sizes.get, names), strict=True)
+        return [part for index, size in pairs for part in ((index // size, index % size) if size else (index,))]
+
+    return unfold
