@@ -1,60 +1,64 @@
-"""Compares the search strategies on recorded spaces, with no device.
+"""Compares the search strategies on spaces that were recorded on a card. It needs no device.
 
-    python bench/board.py BOARD ROWS --direct --strategy exhaustive --peers none --out spaces
-    python bench/strategies.py BOARD spaces
+    python bench/strategies.py
+    python bench/strategies.py --record loop/trials.jsonl
 
-Each start shuffles the order in which results come back and adds timing noise. Candidates that were not recorded
-are left out of the space.
+The second form replaces the spaces in bench/spaces with the trials of board.py or throughput.py. Each start shuffles
+the order in which results come back and adds timing noise.
 """
 
 from __future__ import annotations
 
 import argparse
+import csv
 import json
 import random
+import shutil
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from loomtune.compiler.script import parse, select_function
-from loomtune.compiler.target import Target
-from loomtune.tuner.records import key_of
-from loomtune.tuner.rules import search_space
 from loomtune.tuner.space import Option
 from loomtune.tuner.strategies import STRATEGIES, Landscape
 
 _CHECKPOINTS = (16, 32, 64, 128)
 _NOISE = 0.004
-Recorded = tuple[Landscape, list[float | None]]
+_SMALLEST_SPACE = 150
 
 
-def _lines(path: Path) -> list[Any]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
+class Recorded(NamedTuple):
+    landscape: Landscape
+    # None for a failure.
+    latencies: list[float | None]
 
 
-def recorded_spaces(board: Path, folder: Path) -> Iterator[tuple[str, Recorded]]:
-    """Each space as one part, with today's estimates."""
-    latencies: dict[str, dict[str, float | None]] = defaultdict(dict)
-    for trial in _lines(folder / "trials.jsonl"):
-        latencies[trial["row"]][key_of(trial["candidate"])] = trial["latency_us"]
-    for result in _lines(folder / "results.jsonl"):
-        if "latency_us" not in result:
-            continue
-        function, known = (
-            select_function(parse((board / f"{result['row']}.py").read_bytes()), None),
-            latencies[result["row"]],
-        )
+def record(trials: Path, folder: Path) -> None:
+    """One table for each row with a space of one part."""
+    rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for trial in map(json.loads, trials.read_text().splitlines()):
+        if len(trial["candidate"]) == 1 and trial.get("estimate"):
+            (choice,), latency = trial["candidate"], trial["latency_us"]
+            figures = {"estimate_us": round(trial["estimate"], 2), "latency_us": latency and round(latency, 2)}
+            rows[trial["row"].removesuffix(" long")].append({"rule": choice["rule"], **figures, **choice["knobs"]})
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for row, lines in rows.items():
+        if len(lines) >= _SMALLEST_SPACE:
+            with (folder / f"{row}.csv").open("w") as file:
+                columns = list(dict.fromkeys(name for line in lines for name in line))
+                writer = csv.DictWriter(file, columns, lineterminator="\n")
+                writer.writeheader()
+                writer.writerows(sorted(lines, key=lambda line: line["estimate_us"]))
 
-        def key(option: Option) -> str:
-            return key_of([{"rule": option.rule, "knobs": dict(option.knobs)}])
 
-        options = [
-            option for option in search_space(function, Target(**result["machine"])).parts[0] if key(option) in known
-        ]
-        if any(known[key(option)] for option in options):
-            yield result["row"], (Landscape([options]), [known[key(option)] for option in options])
+def read(path: Path) -> Recorded:
+    options, latencies = [], []
+    for line in csv.DictReader(path.read_text().splitlines()):
+        rule, estimate, latency = (line.pop(name) for name in ("rule", "estimate_us", "latency_us"))
+        options.append(Option(rule, {knob: int(value) for knob, value in line.items() if value}, float(estimate)))
+        latencies.append(float(latency) if latency else None)
+    return Recorded(Landscape([options]), latencies)
 
 
 def simulate(name: str, space: Recorded, seed: int, width: int) -> list[float]:
@@ -68,7 +72,7 @@ def simulate(name: str, space: Recorded, seed: int, width: int) -> list[float]:
         if not out:
             break
         # Builds end roughly in the order in which they began.
-        point = out.pop(chance.randrange(min(len(out), 4)))
+        point = out.pop(chance.randrange(min(len(out), width // 2 + 1)))
         latency = latencies[point[0]]
         strategy.observe(point, latency and latency * chance.gauss(1, _NOISE))
         finalists = [latencies[point[0]] or 0 for _, point in strategy.ranking[:4]]
@@ -81,23 +85,23 @@ def simulate(name: str, space: Recorded, seed: int, width: int) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("board", type=Path)
-    parser.add_argument("recording", type=Path, help="the --out folder of board.py")
+    parser.add_argument("--spaces", type=Path, default=Path(__file__).parent / "spaces")
+    parser.add_argument("--record", type=Path)
     parser.add_argument("--starts", type=int, default=20)
     parser.add_argument("--width", type=int, default=15, help="candidates built at once")
     parser.add_argument("--strategies", nargs="*", default=list(STRATEGIES))
     options = parser.parse_args()
-    spaces = dict(recorded_spaces(options.board, options.recording))
-    print(", ".join(f"{row} ({space[0].size} candidates)" for row, space in spaces.items()))
+    if options.record:
+        return record(options.record, options.spaces)
+    spaces = {path.stem: read(path) for path in sorted(options.spaces.glob("*.csv"))}
+    print(", ".join(f"{row} ({space.landscape.size} candidates)" for row, space in spaces.items()))
     print("\nThe best found over the space's best, as a geometric mean.\n")
-    print(
-        f"| Strategy | {' | '.join(f'{n} trials' for n in _CHECKPOINTS)} | When it stops | Trials by then | Within 3% |"
-    )
+    checkpoints = " | ".join(f"{count} trials" for count in _CHECKPOINTS)
+    print(f"| Strategy | {checkpoints} | When it stops | Trials by then | Within 3% |")
     print("|---|" + "--:|" * (len(_CHECKPOINTS) + 3))
     for name in options.strategies:
-        runs = [
-            simulate(name, space, seed, options.width) for space in spaces.values() for seed in range(options.starts)
-        ]
+        starts = range(options.starts)
+        runs = [simulate(name, space, seed, options.width) for space in spaces.values() for seed in starts]
         *slowdowns, trials = map(statistics.geometric_mean, zip(*runs, strict=True))
         near = statistics.mean(run[-2] <= 1.03 for run in runs)
         print(f"| {name} | {' | '.join(f'{each:.3f}' for each in slowdowns)} | {trials:.0f} | {near:.0%} |", flush=True)

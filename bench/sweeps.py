@@ -175,10 +175,11 @@ def main() -> None:
     parser.add_argument("--with", dest="board", type=Path, help="a board to copy in, so that one run does both")
     options = parser.parse_args()
     folder, index = options.folder, {}
-    if options.board:
-        shutil.copytree(options.board, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        index = json.loads((folder / "index.json").read_text())
     (folder / "peers").mkdir(parents=True, exist_ok=True)
+    if options.board:
+        index = json.loads((options.board / "index.json").read_text())
+        for path in options.board.rglob("*.py"):
+            shutil.copyfile(path, folder / path.relative_to(options.board))
     for group, rows in (("shapes", _shapes()), ("operators", _operators()), ("layers", _layers())):
         for row in rows:
             (folder / f"{row.name}.py").write_text(row.module())

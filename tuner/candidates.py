@@ -7,7 +7,7 @@ import itertools
 import math
 import pickle
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from loomtune.compiler.errors import RefusalError
@@ -21,11 +21,13 @@ from loomtune.tuner.checking.setup import Setup, build_helper, helpers_for, set_
 from loomtune.tuner.records import Choice, Task
 from loomtune.tuner.rules import default_schedule, search_space
 from loomtune.tuner.space import Option, Space
+from loomtune.tuner.toolchain import BuildError
 from loomtune.tuner.workload import Cost, at_sizes, cost, features, sample_sizes
 
 # The rules of candidates that `search_space` did not make.
 DEFAULT, CONSTANTS, TRACE = "default_schedule", "constants", "trace"
 MOST_VARIANTS = 100_000
+_MOST_ORACLES = 16
 
 
 class Outline(NamedTuple):
@@ -101,9 +103,24 @@ class Problem:
         spent = cost(function, sizes)
         return Outline(self._parts(), spent, features(function, sizes), dtypes, sizes, self._is_ruled, must_repeat)
 
-    def setup(self, sizes: Mapping[str, int] | None) -> Setup:
-        sizes = sizes or self.sizes
-        function = at_sizes(self.function, sizes)
+    def setup(self, sizes: Mapping[str, int] | None, unrunnable: Collection[str] = ()) -> Setup:
+        """With no reference, the first variant that builds and whose digest is not `unrunnable` gives the results."""
+        if self.task.reference is not None or not self.function.is_handwritten:
+            return self._setup_of(self.function, sizes or self.sizes)
+        failure: Exception = RefusalError(f"none of the first {_MOST_ORACLES} variants runs: give a reference")
+        for values in itertools.islice(itertools.product(*self.task.constants.values()), _MOST_ORACLES):
+            knobs = dict(zip(self.task.constants, values, strict=True))
+            try:
+                setup = self._setup_of(self._variant([{"rule": CONSTANTS, "knobs": knobs}]), sizes or self.sizes)
+            except (RefusalError, BuildError) as error:
+                failure = error
+                continue
+            if setup.oracle.digest not in unrunnable:
+                return setup
+        raise failure
+
+    def _setup_of(self, function: Function, sizes: Mapping[str, int]) -> Setup:
+        function = at_sizes(function, sizes)
         reference = function
         if self.task.reference is not None:
             written = select_function(self._module, self.task.reference)

@@ -90,11 +90,18 @@ class Child:
             raise value
         return cast(_Result, value)
 
-    def kill(self) -> None:
-        """Safe from any thread: a call in progress raises ChildDiedError."""
+    def _signal(self, number: int) -> None:
         if (running := self._running) is not None and running[0].poll() is None:
             with suppress(ProcessLookupError):
-                os.killpg(running[0].pid, signal.SIGKILL)
+                os.killpg(running[0].pid, number)
+
+    def kill(self) -> None:
+        """Safe from any thread: a call in progress raises ChildDiedError."""
+        self._signal(signal.SIGKILL)
+
+    def interrupt(self) -> None:
+        """Safe from any thread: ends the programs that the child has started, but not the child."""
+        self._signal(signal.SIGINT)
 
     def retire(self) -> None:
         """Like `kill`, and every later call raises too."""
@@ -161,6 +168,8 @@ def serve() -> None:
     connection = Connection(int(sys.argv[1]))
     os.nice(int(sys.argv[2]))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    # Not SIG_IGN, which the programs that it starts would inherit.
+    signal.signal(signal.SIGINT, lambda *_: None)
     with suppress(EOFError, OSError):
         while True:
             request = connection.recv_bytes()

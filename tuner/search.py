@@ -33,7 +33,10 @@ _FINALISTS, _CLOSE_SECOND = 4, 1.04
 _NEAR_FLOOR, _MOST_FAILURES = 1.03, 200
 # With no budget, a search that is still finding gains stops at this many times its strategy's patience.
 _LONGEST = 3
-_FINAL_SECONDS, _FINAL_SHARE = 0.2, 0.08
+# What the finalists get: with no budget in seconds, and as a share of one, up to a second.
+_FINAL_SECONDS, _FINAL_SHARE = 0.2, 0.05
+# A workload this close, such as one with an extent doubled, is likely to have the same winner.
+_NEAR = 0.5
 _FALLBACK: list[Choice] = [{"rule": DEFAULT, "knobs": {}}]
 
 
@@ -53,7 +56,7 @@ def _hints(landscape: Landscape, features: Sequence[float], neighbours: Sequence
         for latency, place in worked:
             if (point := landscape.closest(neighbour.trials[place].candidate)) is not None:
                 slowdown = latency / worked[0][0]
-                ranked.append((math.log(slowdown) + 0.05 * gap, Hint(point, slowdown)))
+                ranked.append((math.log(slowdown) + 0.05 * gap, Hint(point, slowdown, gap <= _NEAR)))
     return [hint for _, hint in sorted(ranked)]
 
 
@@ -157,7 +160,15 @@ class Search:
         return list(kernels.values())
 
     def _final_seconds(self) -> float:
-        return max(_FINAL_SECONDS, min(_FINAL_SHARE * (self._task.seconds or 0), 1.0))
+        """What is left of the budget, within reason."""
+        if (budget := self._task.seconds) is None:
+            return _FINAL_SECONDS
+        return min(budget - self.seconds, max(_FINAL_SECONDS, self._reserve(budget)))
+
+    def _reserve(self, budget: float) -> float:
+        """The time to keep for the finalists, who are drafted, checked and timed again and meet a fresh input set."""
+        usual = self.pipeline.usual
+        return min(_FINAL_SHARE * budget, 1.0) + 6 * usual("measure") + 2 * usual("draft") + usual("prepare") / 4
 
     def _spent(self, strategy: Strategy) -> str:
         """Why the search should end now, if it should."""
@@ -165,15 +176,12 @@ class Search:
         if best is None or not (self._measured or self._known):
             return ""
         if task.seconds is not None:
-            # Time is kept for the finalists and, on the CPU, for a batch that cannot be cut short.
-            usual = self.pipeline.usual
-            reserve = self._final_seconds() / 2 + 2 * usual("measure") + usual("draft")
-            reserve += 0 if self._engine.info.target.is_gpu else usual("compile") / 2
-            return "the time is used up" if self.seconds + reserve >= task.seconds else ""
+            return "the time is used up" if self.seconds + self._reserve(task.seconds) >= task.seconds else ""
         if task.trials is not None or task.strategy == "exhaustive":
             return ""
         target = self._engine.info.target
-        if target.kind == "cuda" and best <= _NEAR_FLOOR * self._outline.cost.floor_us(target) and self._measured > 5:
+        is_near_floor = target.kind == "cuda" and best <= _NEAR_FLOOR * self._outline.cost.floor_us(target)
+        if is_near_floor and self._measured >= strategy.patience // 6:
             return "the best kernel is near the device's limit"
         if strategy.has_converged:
             return "the search has converged"
@@ -238,18 +246,25 @@ class Search:
         self.pipeline.is_stopped = self.is_done
         return trials
 
-    def _confirm(
-        self, setup: Future[Setup], builts: Sequence[Built], seconds: float, cancelled: Callable[[], bool]
-    ) -> list[Measurement]:
-        call = self.pipeline.on_device(setup, station.confirm, builts, self._outline.must_repeat, seconds)
+    def _judge(
+        self, setup: Future[Setup] | None, builts: dict[int, Built], cancelled: Callable[[], bool]
+    ) -> dict[int, Measurement]:
+        """Confirms at the task's own sizes, or only verifies at those of `setup`."""
+        if not builts:
+            return {}
+        kernels = list(builts.values())
+        if setup is None:
+            call = self.pipeline.on_device(station.confirm, kernels, self._outline.must_repeat, self._final_seconds())
+        else:
+            call = self.pipeline.on_device(station.verify, kernels, setup=setup)
         try:
-            return list(self._await(call, cancelled))
+            return dict(zip(builts, self._await(call, cancelled), strict=True))
         except (_CancelledError, RefusalError):
             raise
         except Exception as error:
             if len(builts) == 1:
-                return [failure_of(error, is_building=False)]
-            return [self._confirm(setup, [built], seconds / len(builts), cancelled)[0] for built in builts]
+                return dict.fromkeys(builts, failure_of(error, is_building=False))
+            return {place: self._judge(setup, {place: built}, cancelled)[place] for place, built in builts.items()}
 
     def _final_round(self, group: Sequence[Trial], cancelled: Callable[[], bool]) -> list[tuple[Trial, Built | None]]:
         """Rebuilds each from its trace, so that what is confirmed is what users will get."""
@@ -265,19 +280,16 @@ class Search:
                 raise
             except Exception as error:
                 verdicts[place] = failure_of(error, is_building=True)
-        if builts:
-            found = self._confirm(pipeline.setup, list(builts.values()), self._final_seconds(), cancelled)
-            verdicts |= zip(builts, found, strict=True)
-        if odd is not None and builts:
+        if odd is not None:
             # The function itself may refuse those sizes.
             with suppress(RefusalError):
-                found = self._confirm(odd, list(builts.values()), 0, cancelled)
-                verdicts |= {place: each for place, each in zip(builts, found, strict=True) if each.status != OK}
+                verdicts |= {at: each for at, each in self._judge(odd, builts, cancelled).items() if each.status != OK}
+        verdicts |= self._judge(None, {at: built for at, built in builts.items() if at not in verdicts}, cancelled)
         return [(replace(trial, **verdicts[place]._asdict()), builts.get(place)) for place, trial in enumerate(group)]
 
     def finish(self, cancelled: Callable[[], bool] = _never) -> Outcome:
         """Checks the fastest few more thoroughly and times them again, in turn."""
-        self.pipeline.is_stopped = True
+        self.pipeline.stop()
         finalists: list[Trial] = []
         try:
             self._start(cancelled)
@@ -291,7 +303,7 @@ class Search:
                     best, built = min(passed, key=lambda pair: pair[0].latency_us or math.inf)
                     words = []
                     if (timer := self._task.timer_buffer) is not None:
-                        call = self.pipeline.on_device(self.pipeline.setup, station.contents_after, built, timer)
+                        call = self.pipeline.on_device(station.contents_after, built, timer)
                         words = self._await(call, cancelled)
                     return Outcome(best, finalists, self._reason or "stopped early", self.seconds, words)
         except _CancelledError:

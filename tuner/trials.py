@@ -17,7 +17,7 @@ from loomtune.tuner.build import Built, compile_draft
 from loomtune.tuner.checking import station
 from loomtune.tuner.checking.setup import Setup
 from loomtune.tuner.checking.station import Measurement
-from loomtune.tuner.children import ChildTimeoutError
+from loomtune.tuner.children import Child, ChildTimeoutError
 from loomtune.tuner.records import BUILD_FAILED, CRASHED, OK, REFUSED, TIMEOUT, Choice, Task
 
 if TYPE_CHECKING:
@@ -65,6 +65,11 @@ class Pipeline:
         self._by_digest: dict[str, Future[Measurement]] = {}
         self._binaries: OrderedDict[str, Built] = OrderedDict()
         self._builds: set[Future[Any]] = set()
+        self._compiling: set[Child] = set()
+        self._has_reference = task.reference is not None
+        # Why the right results cannot be had, and the variants that failed to give them, by digest.
+        self._fatal: Exception | None = None
+        self._unrunnable: dict[str, Measurement] = {}
         self._deaths: Counter[tuple[str, ...]] = Counter()
         self._survivors: set[tuple[str, ...]] = set()
 
@@ -90,8 +95,32 @@ class Pipeline:
         return self._on_builder(self._ask, method, *args)
 
     def start(self) -> None:
-        self.setup: Future[Setup] = self._on_builder(self._timed, "setup", self._ask, "setup", None)
-        self._engine.device_thread.submit(lambda: self._timed("prepare", self._engine.prepare, self.setup.result()))
+        self._setup: Future[Setup] = self._on_builder(self._timed, "setup", self._ask, "setup", None)
+        self._engine.device_thread.submit(self._first_prepare)
+
+    def _first_prepare(self) -> None:
+        wait([self._setup])
+        self._timed("prepare", self._prepare)
+
+    def _prepare(self) -> None:
+        """On the device's thread. A hand-written kernel that cannot run gives way to its next variant as the oracle."""
+        while self._fatal is None:
+            setup = None
+            try:
+                self._engine.prepare(setup := self._setup.result())
+                return
+            except Exception as error:
+                if setup is None or setup.oracle_arguments is not None or self._has_reference:
+                    self._fatal = error
+                else:
+                    self._unrunnable[setup.oracle.digest] = failure_of(error, is_building=False)
+                    self._setup = self._engine.builders.submit(self._ask, "setup", None, set(self._unrunnable))
+
+    def stop(self) -> None:
+        """On the CPU, compilers at work would hold up the final timing, so they are ended."""
+        self.is_stopped = True
+        for builder in () if self._target.is_gpu else list(self._compiling):
+            builder.interrupt()
 
     def remember(self, digest: str, measurement: Measurement) -> None:
         self._by_digest.setdefault(digest, future := Future())
@@ -128,11 +157,14 @@ class Pipeline:
             )
             if not is_new or self.is_stopped:
                 return
+            self._compiling.add(builder)
             try:
                 built = self._timed("compile", builder.call, compile_draft, draft.built, self._target, timeout=limit)
             except Exception as error:
                 outcome.set_result(failure_of(error, is_building=True))
                 return
+            finally:
+                self._compiling.discard(builder)
         self._engine.device_thread.submit(self._measure, candidate, built, outcome)
 
     def _measure(self, candidate: list[Choice], built: Built, outcome: Future[Measurement]) -> None:
@@ -142,10 +174,12 @@ class Pipeline:
         if self._deaths[rules] >= _MOST_DEATHS and rules not in self._survivors and rules[0] not in _USERS_RULES:
             outcome.set_result(Measurement(REFUSED, f"the first {_MOST_DEATHS} kernels of its rules crashed or hung"))
             return
-        try:
-            self._engine.prepare(self.setup.result())
-        except Exception as error:
-            self.results.put(error)
+        self._prepare()
+        if built.digest in self._unrunnable:
+            outcome.set_result(self._unrunnable[built.digest])
+            return
+        if self._fatal is not None:
+            self.results.put(self._fatal)
             return
         try:
             measurement = self._timed("measure", self._engine.on_station, station.measure, built, self.best_us)
@@ -171,13 +205,13 @@ class Pipeline:
 
         return self._on_builder(replay)
 
-    def on_device(self, setup: Future[Setup], function: Callable[..., Any], *args: Any) -> Future[Any]:
-        """Calls a function of the station, prepared for this setup."""
+    def on_device(self, function: Callable[..., Any], *args: Any, setup: Future[Setup] | None = None) -> Future[Any]:
+        """Calls a function of the station, prepared for the task or for another setup."""
         builds = [] if self._target.is_gpu else list(self._builds)
 
         def call() -> Any:
             wait(builds)
-            self._engine.prepare(setup.result())
+            self._engine.prepare((setup or self._setup).result())
             return self._engine.on_station(function, *args)
 
         return self._engine.device_thread.submit(call)

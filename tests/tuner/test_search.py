@@ -123,7 +123,7 @@ def test_an_illegal_access_or_an_endless_kernel_costs_one_trial(engine, monkeypa
 
 @needs_card
 def test_a_hand_written_kernel_gets_its_flags_back_and_a_hang_is_one_trial():
-    task = Task(WAITER, constants={"THREADS": [64, 128], "STEP": [1, 2]}, initial={"flag": [5]})
+    task = Task(WAITER, constants={"THREADS": [64, 128], "STEP": [2, 1]}, initial={"flag": [5]})
     with Engine("cuda", processes=2) as engine:
         trials, outcome = tune(engine, task)
     assert {(trial.candidate[0]["knobs"]["STEP"], trial.status) for trial in trials} == {(1, "ok"), (2, "timeout")}

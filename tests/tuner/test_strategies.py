@@ -56,9 +56,16 @@ def test_the_default_finds_the_optimum_and_stops(parts):
 def test_hints_shorten_the_search():
     landscape = Landscape([part()])
     cold = search("default", landscape, 1000)
-    warm = search("default", landscape, 1000, [Hint(point, time) for time, point in cold.ranking[:3]])
+    warm = search("default", landscape, 1000, [Hint(point, time, True) for time, point in cold.ranking[:3]])
     assert warm.ranking[0] == cold.ranking[0]
-    assert len(warm.results) <= len(cold.results) / 2
+    assert len(warm.results) <= len(cold.results) / 3
+
+
+@pytest.mark.parametrize("is_near", [False, True])
+def test_misleading_hints_do_not_cut_the_search_short(is_near):
+    landscape = Landscape([part()])
+    hints = [Hint((len(landscape.parts[0]) - 1 - place,), 1, is_near) for place in range(6)]
+    assert search("default", landscape, 1000, hints).ranking[0][0] == 1
 
 
 def test_choices_from_another_space_map_to_the_nearest_option():

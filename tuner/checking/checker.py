@@ -30,7 +30,9 @@ _INPUTS = {
     Pattern.WHOLE: "whole-number inputs",
     Pattern.SPIKES: "inputs with a few dominant elements",
     Pattern.POSITIVE: "positive inputs",
+    Pattern.BALANCED: "whole-number inputs that sum to about zero",
 }
+_DISCRETE = (Pattern.WHOLE, Pattern.SPIKES, Pattern.BALANCED)
 
 
 class WrongResultError(Exception):
@@ -140,7 +142,7 @@ class Checker:
             pattern, span = operand.pattern or (case.pattern, self.setup.spike_span)
             if pattern is Pattern.RANGE:
                 span = max(span // self._range_shrink, 1)
-            elif pattern is Pattern.SPIKES and operand.rows is None:
+            elif pattern in _DISCRETE and operand.rows is None:
                 pattern = Pattern.WHOLE
             # Spikes share their places, so that their products are not all zero.
             own_seed = seed * 1000 + (0 if pattern is Pattern.SPIKES else position + 1)
@@ -155,8 +157,7 @@ class Checker:
             if (arguments := self.setup.oracle_arguments) is None:
                 self._believe(case)
             else:
-                is_discrete = case.pattern in (Pattern.WHOLE, Pattern.SPIKES)
-                self.device.upload(self._settings, np.array([is_discrete], np.int32))
+                self.device.upload(self._settings, np.array([case.pattern in _DISCRETE], np.int32))
                 memories = [self._settings if each[0] == REGIME else case.memories[each] for each in arguments]
                 self.oracle_seconds = self._run(self._oracle, memories, _ORACLE_SECONDS)
             if not self._has_faulted(self._oracle):
@@ -183,8 +184,10 @@ class Checker:
             self.device.upload(case.memories[LOW, operand.name], low)
             self.device.upload(case.memories[HIGH, operand.name], high)
 
-    def restore(self, case: Case, memories: Sequence[Any]) -> None:
+    def restore(self, case: Case, memories: Sequence[Any], only_written: bool = False) -> None:
         for operand, memory in zip(self.operands, memories, strict=True):
+            if only_written and not operand.is_written:
+                continue
             if operand.has_contents:
                 self.device.copy(memory, case.memories[INPUT, operand.name], padded(operand.nbytes))
             else:
@@ -200,32 +203,47 @@ class Checker:
     def _flag_if_different(self, slot: int, one: Any, other: Any) -> None:
         self._help((SAME, "uint32"), (one, other, self._flags), -(-self.operands[slot].nbytes // 4), slot)
 
+    def _flag_if_wrong(self, case: Case, memories: Sequence[Any]) -> None:
+        for slot, (operand, memory) in enumerate(zip(self.operands, memories, strict=True)):
+            if operand.is_checked:
+                ends = (case.memories[LOW, operand.name], case.memories[HIGH, operand.name])
+                self._help((COMPARE, operand.dtype), (memory, *ends, self._flags), operand.size, slot)
+
     def check(self, loaded: Loaded, case: Case, seconds: float) -> float:
         """Gives the launch's duration, or raises WrongResultError."""
         self.restore(case, self.work)
         self._clear_flags()
         duration = self._run(loaded, self.work, seconds)
-        for slot, (operand, memory) in enumerate(zip(self.operands, self.work, strict=True)):
-            if operand.is_checked:
-                ends = (case.memories[LOW, operand.name], case.memories[HIGH, operand.name])
-                self._help((COMPARE, operand.dtype), (memory, *ends, self._flags), operand.size, slot)
-            elif not operand.is_written and case.pattern is Pattern.NORMAL:
-                self._flag_if_different(slot, memory, case.memories[INPUT, operand.name])
+        self._flag_if_wrong(case, self.work)
+        for slot, operand in enumerate(self.operands):
+            if not operand.is_written and case.pattern is Pattern.NORMAL:
+                self._flag_if_different(slot, self.work[slot], case.memories[INPUT, operand.name])
         if self._has_faulted(loaded):
             raise WrongResultError(OUT_OF_RANGE)
         if (wrong := self._flagged()) is not None:
             raise WrongResultError(self._describe(wrong, case))
         return duration
 
-    def check_repeats(self, loaded: Loaded, spare: Sequence[Any], seconds: float) -> None:
-        """`spare` is another set of operands."""
-        for memories in (self.work, spare):
-            self.restore(self.cases[0], memories)
-            self._run(loaded, memories, seconds)
+    def check_in_a_row(
+        self, loaded: Loaded, copies: Sequence[Sequence[Any]], must_repeat: bool, seconds: float
+    ) -> None:
+        """Launches back to back, as timing and real programs do, on copies of the first input set.
+
+        A race may show only now and then, or only with cold caches or a launch that overlaps the one before.
+        """
+        for memories in copies:
+            self.restore(self.cases[0], memories, only_written=True)
+        calls = [self.bind(loaded, memories) for memories in copies]
+        with deadline(seconds):
+            self.device.time(calls, 1)
         self._clear_flags()
-        for slot, operand in enumerate(self.operands):
-            if operand.is_checked:
-                self._flag_if_different(slot, self.work[slot], spare[slot])
+        for memories in copies:
+            self._flag_if_wrong(self.cases[0], memories)
+        if (wrong := self._flagged()) is not None:
+            raise WrongResultError(f"{wrong.name} is wrong on some launches, and right on others")
+        for memories in copies[1:] if must_repeat else ():
+            for slot in (slot for slot, operand in enumerate(self.operands) if operand.is_checked):
+                self._flag_if_different(slot, copies[0][slot], memories[slot])
         if (wrong := self._flagged()) is not None:
             raise WrongResultError(f"{wrong.name} differs between two runs on the same inputs")
 

@@ -30,6 +30,8 @@ class Pattern(IntEnum):
     # Uniform in [0, span).
     RANGE = 4
     BITS = 5
+    # Differences of neighbouring heights along a row: odd numbers that sum to about zero, which no type rounds.
+    BALANCED = 6
 
 
 def _word(value: int) -> Expr:
@@ -77,7 +79,12 @@ def _draw(out: Buffer, settings: Buffer, index: Expr) -> Stmt:
     is_spike = call("or", eq(words[0] % span, 0), call("and", call("or", is_first, is_last), lt(turn, 2)))
     spike = body.let(_select(is_highest, number(_PEAK + 1), _select(is_spike, number(_PEAK), number(0))))
     is_odd = eq(variant % _word(2), 1)
+
+    def height(place: Expr, step: Expr) -> Expr:
+        return cast(call("bitwise_and", body.scrambled(seed + place), _word(6)) + step % _word(2), "float32")
+
     floats = {
+        Pattern.BALANCED: height(position + stride, along + _word(1)) - height(position, along),
         Pattern.WHOLE: _select(lt(words[0] % _word(5), 3), number(2), number(-3)),
         Pattern.SPIKES: _select(is_odd, number(0) - spike, spike),
         Pattern.POSITIVE: call("abs", normal) + 0.25,

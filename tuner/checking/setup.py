@@ -9,7 +9,7 @@ from typing import NamedTuple
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Block, Buffer, Call, Function, Load, While
 from loomtune.compiler.ir.construct.device import TRANSFERS
-from loomtune.compiler.ir.dtypes import FLOATS, POINTER, size_of
+from loomtune.compiler.ir.dtypes import FLOATS, HALVES, POINTER, size_of
 from loomtune.compiler.ir.traverse import buffers_written, expressions, loads, nodes, walk
 from loomtune.compiler.target import Target
 from loomtune.tuner import build
@@ -20,6 +20,8 @@ from loomtune.tuner.operands import index_limits, overwritten, reduced_count
 HelperName = tuple[str, str]
 _NEED_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "acosh"}
 _SPIKES_IN_A_ROW = 8
+# From here on, a half-precision result of a sum of whole numbers can round a missing term away.
+_LONG_SUM = 2**13
 
 
 class Operand(NamedTuple):
@@ -139,6 +141,8 @@ def set_up(
 
     patterns = [Pattern.NORMAL, Pattern.WHOLE]
     patterns += [Pattern.SPIKES] if longest > 1 else []
+    if longest >= _LONG_SUM and any(param.dtype in HALVES for param in reference.params if param.name in checked):
+        patterns.append(Pattern.BALANCED)
     patterns += [Pattern.POSITIVE] if operations & _NEED_POSITIVE else []
     oracle, arguments = reference, None
     if not reference.is_handwritten:

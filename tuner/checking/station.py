@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 from loomtune.compiler.errors import RefusalError
@@ -29,6 +30,8 @@ _SLOW_SECONDS, _HOPELESS = 0.002, 4
 # A screen this many times the best is not followed by a longer timing.
 _OUT_OF_THE_RUNNING = 1.15
 _FINAL_ROUNDS, _MOST_EXTRA_CASES = 3, 6
+# The winner's launches in a row: how many make a burst, and the fewest and most bursts.
+_BURST, _FEWEST_BURSTS, _MOST_BURSTS = 10, 4, 30
 
 
 class Measurement(NamedTuple):
@@ -105,6 +108,11 @@ def _timed(timing: Callable[[Loaded, float], float], loaded: Loaded, duration: f
         return timing(loaded, duration)
 
 
+def _burst(loaded: Loaded, duration: float, must_repeat: bool) -> None:
+    copies = _station.timer.copies[: _BURST if duration < _SLOW_SECONDS else 2]
+    _checker().check_in_a_row(loaded, copies, must_repeat, _FIRST_HANG_SECONDS + _HANG_FACTOR * duration)
+
+
 def measure(built: Built, best_us: float | None) -> Measurement:
     """Checks a kernel on every input set, and times it as closely as its chance of winning deserves."""
     checker, timer, patience = _checker(), _station.timer, _patience(best_us)
@@ -124,7 +132,11 @@ def measure(built: Built, best_us: float | None) -> Measurement:
                 latency = _timed(timer.screen, loaded, duration)
                 if latency > _OUT_OF_THE_RUNNING * best_us:
                     return latency
-            return _timed(timer.brief, loaded, duration)
+            latency = _timed(timer.brief, loaded, duration)
+            # The best so far is handed out before the search ends.
+            if best_us is None or latency < best_us:
+                _burst(loaded, duration, must_repeat=False)
+            return latency
 
     return _judged(attempt)
 
@@ -137,42 +149,70 @@ def _extra_case(number: int) -> Case:
     return checker.answer(_station.extra_case, 100 + number, number)
 
 
+def _examine(loaded: Loaded, duration: float, must_repeat: bool, end_time: float) -> None:
+    """More inputs, then more launches. Each gets half of the time, and a little even if there is none."""
+    checker = _checker()
+    halfway = (time.perf_counter() + end_time) / 2
+    for number in range(1, _MOST_EXTRA_CASES + 1):
+        if number == 1 or time.perf_counter() + checker.oracle_seconds < halfway:
+            checker.check(loaded, _extra_case(number), _patience(None))
+    fewest = _FEWEST_BURSTS if duration < _SLOW_SECONDS else 1
+    for number in range(_MOST_BURSTS):
+        if number < fewest or time.perf_counter() < end_time:
+            _burst(loaded, duration, must_repeat)
+
+
+def _check_every_case(loaded: Loaded) -> float:
+    return min(_checker().check(loaded, case, _patience(None)) for case in _checker().cases)
+
+
+def verify(builts: Sequence[Built]) -> list[Measurement]:
+    """Checks kernels, with no timing."""
+
+    def attempt(built: Built) -> None:
+        with ExitStack() as stack:
+            stack.callback(_checker().unload, loaded := _checker().load(built))
+            _check_every_case(loaded)
+
+    return [_judged(partial(attempt, built)) for built in builts]
+
+
 def confirm(builts: Sequence[Built], must_repeat: bool, seconds: float) -> list[Measurement]:
-    """Checks finalists on more inputs, then times them in turn. Each half repeats only within half of `seconds`."""
-    checker, timer, patience = _checker(), _station.timer, _patience(None)
-    results = [Measurement(OK) for _ in builts]
+    """Checks finalists and times them in turn, then examines the fastest until one passes, all in about `seconds`."""
+    checker, start = _checker(), time.perf_counter()
+    failures: dict[int, Measurement] = {}
     loaded: dict[int, Loaded] = {}
-    durations: list[list[float]] = [[] for _ in builts]
+    durations: dict[int, float] = {}
     latencies: list[list[float]] = [[] for _ in builts]
 
-    def for_each(step: Callable[[int], None]) -> None:
-        for position, result in enumerate(results):
-            if result.status == OK:
-                results[position] = _judged(lambda: step(position))  # noqa: B023
+    def passes(step: Callable[[int], None], each: int) -> bool:
+        if each not in failures and (result := _judged(partial(step, each))).status != OK:
+            failures[each] = result
+        return each not in failures
 
-    def check(case: Case) -> None:
-        for_each(lambda each: durations[each].append(checker.check(loaded[each], case, patience)))
+    def admit(each: int) -> None:
+        loaded[each] = checker.load(builts[each])
+        durations[each] = _check_every_case(loaded[each])
 
-    halfway = time.perf_counter() + seconds / 2
+    def time_again(each: int) -> None:
+        latencies[each].append(_timed(_station.timer.full, loaded[each], durations[each]))
+
+    def examine(each: int) -> None:
+        _examine(loaded[each], durations[each], must_repeat, start + seconds)
+
     try:
-        for_each(lambda each: loaded.update({each: checker.load(builts[each])}))
-        for case in checker.cases:
-            check(case)
-        if must_repeat:
-            for_each(lambda each: checker.check_repeats(loaded[each], timer.copies[0], patience))
-        for number in range(1, _MOST_EXTRA_CASES + 1):
-            if number == 1 or time.perf_counter() + checker.oracle_seconds < halfway:
-                check(_extra_case(number))
-        end_time = time.perf_counter() + seconds / 2
-        for number in range(_FINAL_ROUNDS):
-            if number == 0 or time.perf_counter() < end_time:
-                for_each(lambda each: latencies[each].append(_timed(timer.full, loaded[each], min(durations[each]))))
+        running = [each for each in range(len(builts)) if passes(admit, each)]
+        for _ in range(_FINAL_ROUNDS):
+            before = time.perf_counter()
+            running = [each for each in running if passes(time_again, each)]
+            if 2 * time.perf_counter() - before > start + seconds * 2 / 3:
+                break
+        any(passes(examine, each) for each in sorted(running, key=lambda each: statistics.median(latencies[each])))
     finally:
-        for each in loaded.values():
-            checker.unload(each)
+        for program in loaded.values():
+            checker.unload(program)
     return [
-        Measurement(OK, "", statistics.median(timings)) if result.status == OK else result
-        for result, timings in zip(results, latencies, strict=True)
+        failures.get(each) or Measurement(OK, "", statistics.median(timings)) for each, timings in enumerate(latencies)
     ]
 
 

@@ -21,6 +21,8 @@ class Hint(NamedTuple):
     point: Point
     # Its latency over that workload's best.
     slowdown: float
+    # Whether that workload is so like this one that its winner is likely to win here.
+    is_near: bool = False
 
 
 class Strategy(ABC):

@@ -14,6 +14,8 @@ from loomtune.tuner.strategies.landscape import Floats, Point, with_option
 _HINTS_TRIED, _DESCENTS = 6, 3
 # A point is worth descending from while it is within this factor of the best; more, if it has another rule.
 _CONTENDER, _RIVAL = 1.1, 1.4
+# Hints are borne out while nothing beats them by more than this.
+_BORNE_OUT = 1.015
 # The Gaussian process: how many results it holds, the steps over which results stay alike, and their noise.
 _REMEMBERED, _REACH, _NOISE = 96, 5.0, 0.01
 # How far a failure, or a hopeless result, is taken to be from the best.
@@ -26,12 +28,13 @@ class Guided(Strategy):
     def prepare(self) -> None:
         parts = self.landscape.parts
         self._hinted = list(dict.fromkeys(hint.point for hint in self.hints))[:_HINTS_TRIED]
-        wanted = 1 if self._hinted else min(max(self.width, 6), 16)
+        self._is_warm = any(hint.is_near for hint in self.hints[:_HINTS_TRIED])
+        wanted = 1 if self._is_warm else min(max(self.width, 6), 16)
         total = self.landscape.estimate((0,) * len(parts))
         starts = []
         for part in parts:
             # A part that takes little of the time gets few starts.
-            count = max(round(wanted * part.estimates[0] / total), 1) + (0 if self._hinted else len(part.rule_names))
+            count = max(round(wanted * part.estimates[0] / total), 1) + len(part.rule_names) - self._is_warm
             starts.append(list(itertools.islice(part.starts(), count)))
         self._starts = starts
         self._distances: dict[tuple[int, int], Floats] = {}
@@ -39,11 +42,20 @@ class Guided(Strategy):
         self._forecast_of = (0, (0,) * len(parts))
 
     @property
+    def _hints_hold(self) -> bool:
+        """Whether a near workload's winners are as good as anything found since."""
+        hinted = [latency for point in self._hinted if (latency := self.results.get(point))]
+        return self._is_warm and bool(hinted) and min(hinted) <= _BORNE_OUT * self.ranking[0][0]
+
+    @property
     def patience(self) -> int:
-        return super().patience // (3 if self._hinted else 1)
+        return super().patience // (3 if self._hints_hold else 1)
 
     @property
     def has_converged(self) -> bool:
+        if self._hints_hold:
+            tried = (*self._hinted, (0,) * len(self._starts))
+            return len(self.results) >= self.patience and all(point in self.results for point in tried)
         if self.since_gain < self.patience:
             return False
         is_minimum = all(point in self.results for point in self.landscape.neighbours(self.ranking[0][1]))
@@ -51,6 +63,7 @@ class Guided(Strategy):
 
     def suggestions(self) -> Iterator[Point]:
         yield from self._hinted
+        yield (0,) * len(self._starts)
         best = self.ranking[0][1] if self.ranking else (0,) * len(self._starts)
         for turn in range(max(map(len, self._starts), default=0)):
             # Until something works, any part may be the one that fails, so all change together.
@@ -60,6 +73,8 @@ class Guided(Strategy):
                 moves = [(part, starts[turn]) for part, starts in enumerate(self._starts) if turn < len(starts)]
                 yield from (with_option(best, *move) for move in moves if not self._has_tried(*move))
         if not self.ranking:
+            if self._is_warm:
+                yield from sorted(self.landscape.neighbours(self._hinted[0]), key=self.landscape.estimate)
             for turn in range(max(map(len, self.landscape.parts), default=0)):
                 yield tuple(min(turn, len(part) - 1) for part in self.landscape.parts)
             return

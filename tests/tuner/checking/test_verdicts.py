@@ -47,6 +47,34 @@ def test_one_dropped_term_in_a_million_is_noticed(judge, term):
     assert statuses(judge(right, right, backwards, dropped)) == ["ok", "ok", "wrong"]
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_dropped_term_is_noticed_though_the_sum_is_rounded_to_half_precision(judge, dtype):
+    def rounded_sum(term):
+        return script(
+            {"x": ((1, MILLION), dtype), "y": ((1,), dtype)},
+            stage("s[i]", f"s[i] + {term}", "T.float32(0)", i=1, k=MILLION),
+            stage("y[i]", f'T.Cast("{dtype}", s[i])', i=1),
+            temporaries={"s": ((1,), "float32")},
+        )
+
+    right = rounded_sum(term := 'T.Cast("float32", x[i, k])')
+    dropped = (rounded_sum(without(position, term)) for position in (77_777, 654_320))
+    assert statuses(judge(right, right, *dropped)) == ["ok", "wrong", "wrong"]
+
+
+def test_a_kernel_that_is_wrong_once_in_fifty_launches_never_wins():
+    function = function_of(script({"x": VECTOR, "y": VECTOR}, stage("y[i]", "x[i] + x[i]", i=257)))
+    with Engine("cpu", processes=1) as engine:
+        target = engine.info.target
+        engine.prepare(set_up(function, function, {}, {}, target))
+        right = build.build(function, target)
+        start = right.source.index("{", right.source.index("loomtune_call")) + 1
+        source = f"{right.source[:start]} static int count; if (++count % 47 == 0) return; {right.source[start:]}"
+        flaky = build.compile_draft(right._replace(source=source), target)
+        assert statuses(engine.on_station(station.verify, [flaky])) == ["ok"]
+        assert statuses(engine.on_station(station.confirm, [flaky], True, 60)) == ["wrong"]
+
+
 def test_a_dropped_end_of_a_long_half_precision_softmax_is_noticed(judge):
     ends = (softmax(2, 200_001, "float16", without(end, "T.exp({x} - top[i])")) for end in (0, 200_000))
     right = softmax(2, 200_001, "float16")
