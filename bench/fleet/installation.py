@@ -75,14 +75,17 @@ class Postgres:
     def crash(self) -> None:
         self._control("stop", "-m", "immediate")
 
+    def is_running(self) -> bool:
+        return (self.folder / "data" / "postmaster.pid").exists()
+
     def _control(self, *arguments: str) -> None:
         command = [self._program, "-D", self.folder / "data", *arguments]
         subprocess.run(command, cwd=self.folder, user=self._user, check=True, stdout=subprocess.DEVNULL)
 
 
 @contextmanager
-def postgres() -> Iterator[Postgres]:
-    with tempfile.TemporaryDirectory(prefix="loomtune-postgres-") as folder:
+def postgres(parent: Path | None = None) -> Iterator[Postgres]:
+    with tempfile.TemporaryDirectory(prefix="loomtune-postgres-", dir=parent) as folder:
         server = Postgres(Path(folder))
         server.start()
         try:

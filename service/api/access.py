@@ -60,6 +60,7 @@ def _needs(scope: Scope) -> Any:
             raise HTTPException(401, f"{reason}; {advice}", {"WWW-Authenticate": "Bearer"})
         if scope not in scopes:
             raise HTTPException(403, f"the token lacks the {scope} scope")
+        request.state.scopes = scopes
 
     return Depends(check)
 

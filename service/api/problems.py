@@ -33,7 +33,7 @@ def problem(status: int, detail: str, code: str, headers: Mapping[str, str] | No
     return Response(document.model_dump_json(exclude_none=True), status, headers, MEDIA_TYPE)
 
 
-async def _answer(_: Request, error: Exception) -> Response:
+async def _answer(http: Request, error: Exception) -> Response:
     match error:
         case RefusalError():
             status = 413 if error.code == LIMIT else 422
@@ -41,7 +41,10 @@ async def _answer(_: Request, error: Exception) -> Response:
         case ServiceError():
             if error.status >= 500:
                 log.error(str(error))
-            return problem(error.status, str(error), error.code, {"Retry-After": "5"} if error.status > 404 else None)
+            # The reason names the database's host and user.
+            is_stranger = http.app.state.service.settings.require_tokens and not hasattr(http.state, "scopes")
+            detail = "the database cannot be used; the server's log says why" if is_stranger else str(error)
+            return problem(error.status, detail, error.code, {"Retry-After": "5"} if error.status > 404 else None)
         case RequestValidationError():
             return problem(422, describe_errors(error.errors()), "invalid")
         case HTTPException():

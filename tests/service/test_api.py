@@ -8,6 +8,7 @@ from fastapi.testclient import TestClient
 from installation import row_sum
 
 from loomtune.service.api.app import create_app
+from loomtune.service.errors import StorageError
 from loomtune.service.store import tokens
 
 
@@ -110,6 +111,21 @@ def test_every_route_needs_a_token_of_its_scope(http, service):
         assert secrets["read"][5:] not in str(connection.exec_driver_sql("SELECT * FROM tokens").all())
     tokens.revoke(service.database, "read")
     problem(http.get("/v1/jobs", headers=bearing["read"]), 401)
+
+
+def test_an_outage_is_explained_only_to_those_with_a_token(http, service, monkeypatch):
+    def fail(*_):
+        raise StorageError("no route to db.internal")
+
+    secret = tokens.create(service.database, tokens.Grant(name="me", scopes=["read"]))
+    service.settings.require_tokens = True
+    monkeypatch.setattr(service, "workers", fail)
+    assert (
+        "db.internal" in problem(http.get("/v1/workers", headers={"authorization": f"Bearer {secret}"}), 503)["detail"]
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(service.database, "read", fail)
+        assert "db.internal" not in problem(http.get("/healthz"), 503)["detail"]
 
 
 def test_schemathesis_finds_no_server_error(service):
