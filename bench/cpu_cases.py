@@ -106,7 +106,8 @@ OPERATORS = {
     "matmul": Operator("a[i, k] b[k, j]", "y[i, j]:same += a[i, k] * b[k, j]", lambda t, a, b: a @ b),
     "linear_relu": Operator(
         "x[i, k] w[j, k] bias[j]",
-        'p[i, j] += T.Cast("float32", x[i, k]) * T.Cast("float32", w[j, k]); y[i, j]:same = T.max(p[i, j] + bias[j], 0.0)',
+        'p[i, j] += T.Cast("float32", x[i, k]) * T.Cast("float32", w[j, k]);'
+        "y[i, j]:same = T.max(p[i, j] + bias[j], 0.0)",
         lambda t, x, w, bias: t.nn.functional.linear(x, w, bias).relu_(),
     ),
     "batch_matmul": Operator(
@@ -139,8 +140,9 @@ OPERATORS = {
     ),
     "attention": Operator(
         "q[n, i, d] key[n, j, d] v[n, j, d]",
-        "p[n, i, j] += q[n, i, d] * key[n, j, d]; top[n, i] max= p[n, i, j]; e[n, i, j] = T.exp(p[n, i, j] - top[n, i]);"
-        "total[n, i] += e[n, i, j]; share[n, i, j] = e[n, i, j] / total[n, i]; y[n, i, d] += share[n, i, j] * v[n, j, d]",
+        "p[n, i, j] += q[n, i, d] * key[n, j, d]; top[n, i] max= p[n, i, j];"
+        "e[n, i, j] = T.exp(p[n, i, j] - top[n, i]); total[n, i] += e[n, i, j];"
+        "share[n, i, j] = e[n, i, j] / total[n, i]; y[n, i, d] += share[n, i, j] * v[n, j, d]",
         lambda t, q, key, v: t.nn.functional.scaled_dot_product_attention(q[None], key[None], v[None], scale=1)[0],
     ),
 }

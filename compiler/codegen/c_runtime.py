@@ -31,6 +31,18 @@ def _math(*steps: str) -> _Helper:
     return _Helper("$float32", "$float32 a", " ".join(steps))
 
 
+def _by_lane(function: str) -> _Helper:
+    return _Helper("$T", "$T a", f"for (int i = 0; i < $lanes; ++i) a[i] = __builtin_{function}(a[i]); return a;")
+
+
+def _dot_of_bytes(*signs: str) -> _Helper:
+    """Adds to `c` the products of each lane's four bytes, signed or unsigned, as two pairs of 16-bit numbers."""
+    types = [f"typedef {'unsigned ' * (sign == 'u')}short {side}2 __attribute__((vector_size(sizeof a)));"
+             for side, sign in zip("ab", signs, strict=True)]  # fmt: skip
+    even, odd = (f"($uint32)$dot_halves(($T)((a2)a << {n} >> 8), ($T)((b2)b << {n} >> 8))" for n in (8, 0))
+    return _Helper("$T", "$T c, $T a, $T b", f"{' '.join(types)} return ($T)(($uint32)c + {even} + {odd});")
+
+
 # Adding 1.5 * 2**23 rounds to an integer, which is left in the low bits.
 _NEAREST = "$float32 t = {} + 12582912.0f, n = t - 12582912.0f;"
 _MAGNITUDE = "$float32 x = ($float32)(($int32)a & 0x7fffffff), s = x * x;"
@@ -115,7 +127,8 @@ _HELPERS = {
         "$float32",
         "$float32 a, $float32 b",
         "$int32 size = ($int32)b & 0x7fffffff;"
-        " $float32 scale = ($float32)(0x3f800000 + ((size < 0x00800000) & 0x10000000) - ((size > 0x7e000000) & 0x1000000));"
+        " $int32 shift = ((size < 0x00800000) & 0x10000000) - ((size > 0x7e000000) & 0x1000000);"
+        " $float32 scale = ($float32)(0x3f800000 + shift);"
         " return a * scale * (1.0f / (b * scale));",
     ),
     "splat": _Helper("$T", "$E a", "return ($T){$copies};"),
@@ -128,13 +141,20 @@ _HELPERS = {
     # Every bit set is a NaN.
     "max": _Helper("$T", "$T a, $T b", "return ($T)(($M)$above(b, a) | ($M)(b != b));"),
     "min": _Helper("$T", "$T a, $T b", "return ($T)(($M)$below(b, a) | ($M)(b != b));"),
-    **{op: _Helper("$T", "$T a", f"{_EACH} a[i] = __builtin_{name}(a[i]); return a;") for op, (name, _) in ROUNDINGS.items()},
+    **{op: _by_lane(name) for op, (name, _) in ROUNDINGS.items()},
     "load": _Helper("$T", "const $E *p", f"{_LOOSE} return *(const loose *)p;"),
     "store": _Helper("void", "$E *p, $T a", f"{_LOOSE} *(loose *)p = a;"),
     "load_where": _Helper("$T", "const $E *p, $int32 m", f"$T a = {{0}}; {_EACH} if (m[i]) a[i] = p[i]; return a;"),
     "store_where": _Helper("void", "$E *p, $int32 m, $T a", f"{_EACH} if (m[i]) p[i] = a[i];"),
     "any": _Helper("int", "$int32 m", f"int found = 0; {_EACH} found |= m[i]; return found;"),
-    "sqrt": _Helper("$T", "$T a", f"{_EACH} a[i] = __builtin_sqrt(a[i]); return a;"),
+    "sqrt": _by_lane("sqrt"),
+    # The products of each lane's two 16-bit halves, added.
+    "dot_halves": _Helper(
+        "$int32",
+        "$int32 a, $int32 b",
+        "return (($int32)(($uint32)a << 16) >> 16) * (($int32)(($uint32)b << 16) >> 16) + (a >> 16) * (b >> 16);",
+    ),
+    **{f"dot_{left}{right}": _dot_of_bytes(left, right) for left in "su" for right in "su"},
     # gcc widens a list of lanes in one instruction, but `__builtin_convertvector` in pieces.
     "extend": _Helper("$int32", "$T a", "return ($int32){$elements};"),
     "from_bfloat16": _Helper("$float32", "$uint16 a", "return ($float32)(($uint32)$extend_uint16(a) << 16);"),
@@ -211,6 +231,27 @@ _X86 = {
 }  # fmt: skip
 
 
+def _assembly(text: str, result: str, *operands: str) -> str:
+    inputs = ", ".join(f'"v"({operand})' for operand in operands)
+    return f'__asm__("{text}" : "=v"({result}) : {inputs});'
+
+
+def _vnni(total: str, unsigned: str, signed: str) -> str:
+    return f'__asm__("vpdpbusd %2, %1, %0" : "+v"({total}) : "v"({unsigned}), "v"({signed}));'
+
+
+# The instruction takes one unsigned operand and one signed. Flipping a byte's top bit moves it by 128, and what that
+# adds depends on `b` alone, so a tile's rows share it.
+_FLIPPED = "$T top = $splat(0x80808080), extra = {0}; a ^= top;"
+_CORRECTED = "return ($T)(($uint32)c - ($uint32)extra);"
+_WITH_VNNI = {
+    "dot_us": f"{_vnni('c', 'a', 'b')} return c;",
+    "dot_su": f"{_vnni('c', 'b', 'a')} return c;",
+    "dot_ss": f"{_FLIPPED} {_vnni('extra', 'top', 'b')} {_vnni('c', 'a', 'b')} {_CORRECTED}",
+    "dot_uu": f"{_FLIPPED} {_vnni('extra', 'b', 'top')} {_vnni('c', 'b', 'a')} {_CORRECTED}",
+}
+
+
 def _x86(helper: str, dtype: str, lanes: int) -> tuple[str, str] | None:
     """Assembly serves where the two compilers' built-ins differ, or one instruction has many of them."""
     nbytes, kind = lanes * size_of(dtype), {"float32": "ps", "float64": "pd"}.get(dtype)
@@ -228,11 +269,15 @@ def _x86(helper: str, dtype: str, lanes: int) -> tuple[str, str] | None:
         place = "v" if nbytes == 64 else "x"
         operands = f'"={place}"(a) : "{place}"(a), "i"({ROUNDINGS.get(helper, ("", 0))[1]})'
         return "AVX512F" if nbytes == 64 else "AVX", f'__asm__("v{name}{kind} {mode}%1, %0" : {operands}); return a;'
+    if helper == "dot_halves":
+        return "AVX512BW" if nbytes == 64 else "AVX2", f"{_assembly('vpmaddwd %2, %1, %0', 'a', 'a', 'b')} return a;"
+    if helper in _WITH_VNNI and nbytes == 64:
+        return "AVX512VNNI", _WITH_VNNI[helper]
     if kind is None or nbytes < 64:
         return None
     if helper in ("above", "below"):
         name = "max" if helper == "above" else "min"
-        return "AVX512F", f'__asm__("v{name}{kind} %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a;'
+        return "AVX512F", _assembly(f"v{name}{kind} %2, %1, %0", "a", "a", "b") + " return a;"
     if helper in ("max", "min"):
         return "AVX512F", (
             f'unsigned short k; __asm__("vcmpord{kind} %1, %1, %0" : "=Yk"(k) : "v"(b));'

@@ -5,11 +5,12 @@ An operation with no vector form runs lane by lane through the scalar printer, s
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from loomtune.compiler.codegen.c_runtime import APPROXIMATED, IN_LIBMVEC, ROUNDINGS, VectorLibrary
+from loomtune.compiler.codegen.c_words import Dot, as_dot, as_interleaving
 from loomtune.compiler.codegen.clike import value_type
 from loomtune.compiler.ir import NOTHING, ZERO, Affine, Buffer, Call, Const, Expr, For, If, Let, Load, Stmt, Store, Var
 from loomtune.compiler.ir.build import all_of, conjuncts
@@ -26,6 +27,7 @@ _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _BITWISE = {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _MASK = "int32"
 _CLAMP = "return a < -0x7fffffff ? -0x7fffffff : a > 0x7fffffff ? 0x7fffffff : a;"
+_WORD = "int a; __builtin_memcpy(&a, p, 4); return a;"
 _CLASSES = {"isnan": "x != x", "isinf": "(x == x) & (x - x != 0)", "isfinite": "x - x == 0"}
 
 
@@ -79,7 +81,35 @@ class VectorPrinter:
                 self._branch(stmt)
             else:
                 assert isinstance(stmt, For)
-                self.scalar.repeat(stmt, self.stmt)
+                self._inner_loop(stmt)
+
+    def _inner_loop(self, loop: For) -> None:
+        dot, interleaving = as_dot(loop, self.lane), as_interleaving(loop, self.lane)
+        if dot and self._is_uniform(dot.shared) and self._is_uniform(dot.own):
+            self._dot(dot)
+        elif interleaving and self._is_uniform(interleaving[0]):
+            self._interleave(*interleaving)
+        else:
+            self.scalar.repeat(loop, self.stmt)
+
+    def _word_at(self, first: Load) -> str:
+        return f"(int *)({self.scalar.name(first.buffer)} + {self._uniform(first.args[0])})"
+
+    def _dot(self, dot: Dot) -> None:
+        helper, mask, shared, own = self.library.call, self.mask, self._word_at(dot.shared), self._word_at(dot.own)
+        word = f"{self.scalar.helper('word', 'int', 'const void *p', _WORD)}({shared})"
+        left = helper("splat", "int32", f"({helper('any', _MASK, mask)} ? {word} : 0)" if mask else word)
+        right = helper("load_where", "int32", own, mask) if mask else helper("load", "int32", own)
+        name = "dot_" + "".join("u" if side.dtype in UNSIGNED else "s" for side in (dot.shared, dot.own))
+        total = Var("total", dtype="int32")
+        self.varying[total] = self._name("int32", helper(name, "int32", self.value(dot.total), left, right))
+        self._store(Store(dot.total, total))
+
+    def _interleave(self, first: Load, values: Sequence[Expr]) -> None:
+        parts = (f"({self._as(value, 'uint32')} & 255) << {8 * place}" for place, value in enumerate(values))
+        words, to = self._bits(" | ".join(parts), "int32"), self._word_at(first)
+        masks = [self.mask] if self.mask else []
+        self.scalar.line(f"{self.library.call('store_where' if masks else 'store', 'int32', to, *masks, words)};")
 
     def _is_uniform(self, expr: Expr) -> bool:
         return expr.variables.isdisjoint(self.varying)

@@ -21,7 +21,8 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
         # Importing this takes 0.4 s, more than the rest of a process's start.
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     return np.dtype("int64" if dtype == INDEX else dtype)
 
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Axis, Block, Buffer, Call, Expr, For, Store, Var
 from loomtune.compiler.ir.build import conjuncts
-from loomtune.compiler.ir.dtypes import INDEX
+from loomtune.compiler.ir.dtypes import BITS, INDEX, is_integer
+from loomtune.compiler.ir.products import unwidened
 from loomtune.compiler.ir.reducers import make_update, recognise
 from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, nest, seq
 from loomtune.compiler.ir.traverse import Rewriter, fresh_copies, loads, nodes, rewrite, substitute
@@ -52,6 +53,9 @@ def pack(sch: State, loop: LoopHandle, block: BlockRef, factor: int) -> BlockHan
     if not (factors := factors_of(old)) or factor not in (0, 1):
         raise RefusalError(f"{leaf} is not a sum of products with a factor {factor}")
     value = leaf.in_loops(factors[factor])
+    # Bytes stay bytes, since a processor may multiply four at once.
+    if is_integer((narrow := unwidened(value)).dtype) and BITS.get(narrow.dtype) == 8:
+        value = narrow
     inputs = {load.buffer for load in loads(value)}
     if any(not inputs.isdisjoint(other.writes) for other in leaves_under(path)):
         raise RefusalError(f"what the factor reads is written under loop {at.var}")

@@ -72,7 +72,7 @@ class CpuRule(Rule):
         """The rows, cut wherever some member's are not one stretch."""
         runs: list[Run] = []
         for position in range(len(self.group.anchor.rows)):
-            pairs = ((each.stage, *each.rows[position - 1 : position + 1]) for each in self.group.members)
+            pairs = ((each.stage, each.rows[position - 1], each.rows[position]) for each in self.group.members)
             if position and all(_are_one_stretch(stage, outer, inner) for stage, outer, inner in pairs):
                 runs[-1] += (position,)
             else:

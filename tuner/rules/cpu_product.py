@@ -11,8 +11,10 @@ from functools import cached_property
 from itertools import product as combinations
 from typing import NamedTuple
 
-from loomtune.compiler.ir import Const, Expr, Load
+from loomtune.compiler.codegen.c_words import BYTES, IN_WORD
+from loomtune.compiler.ir import Const, Expr, Load, build
 from loomtune.compiler.ir.dtypes import HALVES
+from loomtune.compiler.ir.index import alignment
 from loomtune.compiler.ir.traverse import loads
 from loomtune.compiler.schedule import LoopHandle, Schedule
 from loomtune.compiler.schedule.packing import factors_of
@@ -57,13 +59,32 @@ class ProductRule(CpuRule):
     def _depth(self) -> int:
         return self.sizes.points(self.group.anchor.columns)
 
+    @cached_property
+    def _takes_words(self) -> bool:
+        """Whether the operands are bytes that each step can take four at a time."""
+        anchor, product = self.group.anchor, self.group.product
+        assert product is not None
+        run = [axis.extent for axis in runs_of(anchor.stage, anchor.columns)[-1] if axis.extent]
+        is_whole = alignment(build.product(run)) % IN_WORD == 0
+        return (
+            is_whole
+            and product.a.dtype in BYTES
+            and product.b.dtype in BYTES
+            and anchor.stage.writes[0].dtype == "int32"
+        )
+
     def options(self) -> Iterator[tuple[Knobs, float]]:
         if self.group.product is None or self.group.wide:
             return
         for swap in (0, 1):
             sides = self._sides(swap)
             is_plain = all(isinstance(side, Load) and side.dtype not in HALVES for side in sides[-2:])
-            for (height, width), packs, slab in combinations(self._tiles(sides), (1, 0), (0,) if is_plain else (0, 1)):
+            copies = [(packs, slab) for packs in (1, 0) for slab in ((0,) if is_plain else (0, 1))]
+            if self._takes_words:
+                depth = self.group.anchor.columns[-1]
+                is_in_order = isinstance(sides.broadcast, Load) and self.sizes.stride(sides.broadcast, depth) == 1
+                copies = [(1, int(not is_in_order))]
+            for (height, width), (packs, slab) in combinations(self._tiles(sides), copies):
                 for panels, parts in self._blocks(sides, height, width):
                     knobs = {"swap": swap, "height": height, "width": width, "panels": panels, "parts": parts}
                     knobs |= {"pack": packs, "slab": slab}
@@ -74,17 +95,17 @@ class ProductRule(CpuRule):
         """The tallest tile of each width that fits the registers, and shorter ones that leave no ragged edge."""
         down, across, tiles = self.extent(sides.down), self.extent(sides.across), set()
         for count in (1, 2, 3, 4, 6):
-            tallest = min((self.registers - 1 - min(count, 3)) // count, 14, down)
-            heights = {tallest, ceil_div(down, ceil_div(down, tallest))}
-            heights |= {max(height for height in range(1, tallest + 1) if down % height == 0)}
-            if (count - 1) * self.lanes < across:
+            tallest = min((self.registers - 1 - min(count, 3) - self._takes_words * (count + 1)) // count, 14, down)
+            if (count - 1) * self.lanes < across and tallest > 0:
+                heights = {tallest, ceil_div(down, ceil_div(down, tallest))}
+                heights |= {max(height for height in range(1, tallest + 1) if down % height == 0)}
                 tiles |= {(height, count * self.lanes) for height in heights}
         return tiles
 
     def _blocks(self, sides: _Sides, height: int, width: int) -> set[tuple[int, int]]:
         """Panels in a block, and the parts into which the rows are cut when blocks are too few for the cores."""
         needed, cores = ceil_div(self.extent(sides.across), width), self.target.processors
-        panel_bytes = self._depth * width * self.target.vector_bytes // self.lanes
+        panel_bytes = self._depth * width * (1 if self._takes_words else self.target.vector_bytes // self.lanes)
         found = set()
         for budget in (self.target.cache_bytes // 4, self.target.cache_bytes // 2, self.target.cache_bytes):
             count = ceil_div(needed, max(min(budget, 2**20) // panel_bytes, 1))
@@ -122,7 +143,7 @@ class ProductRule(CpuRule):
             + self.access_cycles(member.stage.writes[0], member.rows[sides.across[-1]], rows_at(member, squared))
             for member in self.group.members
         )
-        cycles = slabs * panels * (depth * step + height * count * finish + 20)
+        cycles = slabs * panels * (depth * step / (IN_WORD if self._takes_words else 1) + height * count * finish + 20)
         cycles += knobs["pack"] * knobs["parts"] * panels * depth * count * (fetch + 1.5)
         cycles += knobs["slab"] * slabs * panels / knobs["panels"] * depth * height * 2 / self.lanes
         return cycles * self.extent(sides.shared)
@@ -140,6 +161,10 @@ class ProductRule(CpuRule):
         shared, block, part, _, slab = schedule.get_loops(anchor.stage.handle(schedule))[:5]
         for member, (_, row, lane, *depth) in zip(self.group.members, nests, strict=True):
             if depth:
+                if self._takes_words:
+                    depth[-1], byte = schedule.split(depth[-1], [None, IN_WORD])
+                    schedule.reorder(lane, byte)
+                    schedule.unroll(byte)
                 self._pack(schedule, member, sides, knobs, part, slab)
                 schedule.reorder(*depth, row, lane)
                 for loop in depth[::-1][:2]:
@@ -170,4 +195,7 @@ class ProductRule(CpuRule):
         own = int(member.rows[sides.across[-1]] in factors_of(member.stage.block)[1].variables)
         for name, loop, factor in (("pack", part, own), ("slab", slab, 1 - own)):
             if knobs[name]:
-                schedule.vectorize(schedule.get_loops(schedule.pack(loop, block, factor))[-1])
+                *_, outer, last = schedule.get_loops(schedule.pack(loop, block, factor))
+                if self._takes_words:
+                    schedule.unroll(last)
+                schedule.vectorize(outer if self._takes_words else last)
