@@ -23,10 +23,11 @@ class LoopHandle(Handle):
     var: Var
 
 
+@dataclass(slots=True, eq=False)
 class Sample(Handle):
     """An integer that a sampling instruction chose."""
 
-    __slots__ = ()
+    value: int
 
 
 # A block's name stands for `get_sblock(name)`.

@@ -16,6 +16,7 @@ from loomtune.compiler.ir.dtypes import INDEX
 from loomtune.compiler.ir.expr import LARGEST_SIZE
 from loomtune.compiler.ir.index import terms_of
 from loomtune.compiler.ir.traverse import Rewriter
+from loomtune.compiler.schedule.handles import Sample
 
 Mapper = Callable[..., Any]
 
@@ -96,6 +97,7 @@ def _operand(index: Expr) -> str:
 
 def arithmetic(op: str, left: Any, right: Any) -> Any:
     """One step of a map or a trace that came as text, which may be out to grow without bound."""
+    left, right = (side.value if isinstance(side, Sample) else side for side in (left, right))
     if not (isinstance(left, int | Expr) and isinstance(right, int | Expr)):
         raise RefusalError("arithmetic in a schedule needs integers or indices")
     if op in ("floordiv", "mod") and (right == 0 or right is ZERO):
@@ -107,7 +109,7 @@ def arithmetic(op: str, left: Any, right: Any) -> Any:
     return result
 
 
-def from_graph(text: Any, symbols: Callable[[str], Var | None]) -> Mapper:
+def from_graph(text: Any, symbols: Callable[[str], object]) -> Mapper:
     """The map that TVM saved as a graph of nodes, whose fields are the positions of other nodes."""
 
     def mapper(*indices: Expr) -> list[Any]:

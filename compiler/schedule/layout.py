@@ -26,7 +26,7 @@ from loomtune.compiler.schedule.blocks import (
     rises,
     tells_apart,
 )
-from loomtune.compiler.schedule.handles import BlockRef
+from loomtune.compiler.schedule.handles import BlockHandle, BlockRef
 from loomtune.compiler.schedule.index_map import IndexMap, Mapper
 from loomtune.compiler.schedule.leaves import Leaf, buffer_of, buffers_of, leaves
 from loomtune.compiler.schedule.state import State, primitive
@@ -219,3 +219,23 @@ def set_axis_separator(sch: State, block: BlockRef, buffer: BufferRef, axis_sepa
 def rolling_buffer(sch: State, block: BlockRef, write_buffer_index: int) -> None:
     """Accepted for TVM's sake. Lowering already shrinks a buffer to the part that is live, so it changes nothing."""
     buffer_of(sch.find_block(block)[0], "write", write_buffer_index)
+
+
+@primitive()
+def cache_index(sch: State, block: BlockRef, storage_scope: str, cse_thresh: int = 0) -> list[BlockHandle]:
+    """Accepted for TVM's sake. Indices are computed where they are used, so it makes no blocks."""
+    sch.find_block(block)
+    return []
+
+
+@primitive("block | buffer_index buf_type gen_new_ranges")
+def annotate_buffer_access(sch: State, block: BlockRef, buffer_index: int, buf_type: Any, gen_new_ranges: Any) -> None:
+    """Accepted for TVM's sake. What a block touches is derived from its body, so it changes nothing."""
+    sch.find_block(block)
+    sch.record(gen_new_ranges=None)
+
+
+@primitive("block buf_type buf_index_array |")
+def unsafe_hide_buffer_access(sch: State, block: BlockRef, buf_type: str, buf_index_array: Sequence[int]) -> None:
+    """Accepted for TVM's sake. No access can be hidden from the checks, so it changes nothing."""
+    sch.find_block(block)

@@ -42,7 +42,7 @@ def read_json(text: str | bytes, apply: Apply, symbols: Symbols) -> None:
             given = _named(entry.layout[0], inputs) | _named(entry.layout[1], attributes)
             for name, value in given.items():
                 if name == "index_map":
-                    given[name] = from_graph(value, symbols)
+                    given[name] = from_graph(value, lambda name: handles.get(name) or symbols(name))
                 elif name in (slot.lstrip("*") for slot in entry.layout[0]):
                     given[name] = _input(value, handles)
             if number in decisions:

@@ -18,9 +18,17 @@ Symbols = Callable[[str], Var | None]
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "floordiv", ast.Mod: "mod"}
 _DIVISIONS = {"floordiv": "floordiv", "floormod": "mod"}
-# TVM prints typed constants as `T.int64(4)`.
-_CONSTANTS = ("int32", "int64", "bool", "float32", "float64", "float16", "IntImm", "FloatImm", "StringImm")
-_DISPLAYS = ("print", "show")
+# TVM prints `T.int64(4)` and `T.Cast("int64", i)`, but indices have no width here.
+_CONSTANTS = ("int32", "int64", "bool", "float32", "float64", "float16", "IntImm", "FloatImm", "StringImm", "Cast")
+_ON_LISTS: dict[str, Callable[..., Any]] = {
+    "len": len,
+    "list": list,
+    "tuple": tuple,
+    "reversed": lambda items: items[::-1],
+    "enumerate": lambda items: list(enumerate(items)),
+}
+# These change no function.
+_IGNORED = ("print", "show", "remove_rv")
 _MOST_STEPS = 1_000_000
 _LARGEST_INTEGER = 2**63
 
@@ -62,7 +70,7 @@ class _Reader:
                 return True
             case ast.FunctionDef(body=body):
                 self.run(body)
-            case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(attr=name))) if name in (*_DISPLAYS, *defined):
+            case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(attr=name))) if name in (*_IGNORED, *defined):
                 pass
             case ast.Assign(value=ast.Call(ast.Name("Schedule") | ast.Attribute(attr="Schedule"))):
                 pass
@@ -153,6 +161,17 @@ class _Reader:
                 return self._lambda(node)
             case ast.Call(ast.Attribute(attr=name), [*_, last]) if name in _CONSTANTS:
                 return self.value(last)
+            case ast.Call(ast.Attribute(attr="from_func"), [mapper, *_]):
+                # An inverse that comes with the map is worked out again, not trusted.
+                return self.value(mapper)
+            case ast.Call(ast.Name(name), [items], []) if name in _ON_LISTS:
+                return _ON_LISTS[name](self._items(items))
+            case ast.Call(ast.Name("zip"), args, []):
+                return list(zip(*map(self._items, args), strict=False))
+            case ast.Call(ast.Name("range"), args, []):
+                return self._range(self._values(args))
+            case ast.ListComp(item, [ast.comprehension(target, items, [])]):
+                return [self._with(target, each, item) for each in self._items(items)]
             case ast.Call(ast.Attribute(attr=name), [left, right]) if name in _DIVISIONS:
                 return _arithmetic(_DIVISIONS[name], self.value(left), self.value(right))
             case ast.Call(ast.Attribute(ast.Name(), name), args, keywords) if not self._is_in_lambda:
@@ -161,6 +180,19 @@ class _Reader:
         raise RefusalError(
             "a schedule may use only primitives, names, constants, lists, integer arithmetic and lambdas"
         )
+
+    def _with(self, target: ast.expr, value: Any, node: ast.expr) -> Any:
+        outer, self._names = self._names, dict(self._names)
+        self._spend(len(outer))
+        self._assign(target, value)
+        result, self._names = self.value(node), outer
+        return result
+
+    def _range(self, bounds: Sequence[Any]) -> list[int]:
+        if not (1 <= len(bounds) <= 2 and all(isinstance(bound, int) for bound in bounds)):
+            raise RefusalError("range takes one or two integers")
+        self._spend(sum(map(abs, bounds)))
+        return list(range(*bounds))
 
     def _subscript(self, items: Sequence[Any], index: ast.expr) -> Any:
         if isinstance(index, ast.Slice):
@@ -200,4 +232,7 @@ def _size(value: Any) -> int:
 def _arithmetic(op: str, left: Any, right: Any) -> Any:
     if op == "add" and isinstance(left, list | tuple) and isinstance(right, list | tuple):
         return [*left, *right]
+    if op == "mul" and isinstance(left, list | tuple) and isinstance(right, int):
+        limits.require(len(left) * right, limits.SEQUENCE_LENGTH, "the length of a list")
+        return list(left) * right if left else []
     return arithmetic(op, left, right)

@@ -124,18 +124,17 @@ def _partial_block(
     guard = spatial_guard(block, [var for var in reducing if var.high > 0])
     # The initialiser runs under the guard, so a guard that could empty a slot moves into the value.
     is_masked = not prove(substitute(block.guard, dict.fromkeys(others, ZERO)), [guard, *have_iterations(reducing)])
-    # An axis that shares no loop with the factored one stays whole. The others give way to one axis for each loop.
-    touched, whole = {slot.value, *(others if is_masked else ())}, axes_of(block, REDUCE)
-    while cut := [axis for axis in whole if not axis.value.variables.isdisjoint(touched)]:
-        touched.update(*(axis.value.variables for axis in cut))
-        whole = [axis for axis in whole if axis not in cut]
-    new = [Axis(Var(f"v{var.name}", var.extent), REDUCE, var) for var in others if var in touched]
-    axes = (slot, *axes_of(block, SPATIAL), *whole, *new)
+    # Each reduce axis gives way to one for each of its loops, in its place. That is TVM's order, and so the order of
+    # the loops that its traces expect from `compute_at`.
+    new = {var: Axis(Var(f"v{var.name}", var.extent), REDUCE, var) for var in others}
+    placed = (
+        [axis] if axis.kind == SPATIAL else [each for var, each in new.items() if var in axis.value.variables]
+        for axis in block.axes
+    )
+    axes = tuple(dict.fromkeys((slot, *(each for group in placed for each in group))))
     names: dict[Var, Expr] = {var: ZERO for var in fed_by(block, REDUCE) if var.high == 0}
     names |= {axis.value: axis.var for axis in reversed(axes) if isinstance(axis.value, Var)}
-    in_axes = Rewriter(
-        {axis.var: substitute(axis.value, names) for axis in axes_of(block, REDUCE) if axis not in whole}
-    )
+    in_axes = Rewriter({axis.var: substitute(axis.value, names) for axis in axes_of(block, REDUCE)})
     identity = found.reducer.identity([partial.dtype for partial in partials])
     values = [cast(in_axes.expr(value), partial.dtype) for value, partial in zip(found.values, partials, strict=True)]
     if is_masked:
@@ -146,7 +145,7 @@ def _partial_block(
         if not is_size(var):
             raise RefusalError(f"the terms of block {block.name} depend on {var}, which none of its axes names")
     name, guard = sch.new_block_name(f"{block.name}_rf"), guard if is_masked else block.guard
-    if not (whole or new):
+    if not any(axis.kind == REDUCE for axis in axes):
         return Block(name, axes, make_stores(partials, values), None, guard, block.annotations)
     update = make_update(found.reducer, partials, values)
     return Block(name, axes, update, make_stores(partials, identity), guard, block.annotations)

@@ -78,6 +78,11 @@ class _Replay:
         if name == "work_on" and len(given := [*args, *keywords.values()]) == 1:
             self._current = self._named(given[0])
             return None
+        if name == "seed" and len(given := [*args, *keywords.values()]) == 1 and isinstance(given[0], int):
+            self._seed = given[0]
+            for each in self.schedules.values():
+                each.seed(self._seed)
+            return None
         if (entry := PRIMITIVES.get(_OLD_NAMES.get(name, name))) is None:
             raise RefusalError(f"there is no primitive named {name!r}")
         arguments = _checked(entry, args, keywords)

@@ -80,6 +80,9 @@ class Schedule(State):
     reorder_block_iter_var = layout.reorder_block_iter_var
     set_axis_separator = layout.set_axis_separator
     rolling_buffer = layout.rolling_buffer
+    cache_index = layout.cache_index
+    annotate_buffer_access = layout.annotate_buffer_access
+    unsafe_hide_buffer_access = layout.unsafe_hide_buffer_access
 
     pad_einsum = padding.pad_einsum
     decompose_padding = padding.decompose_padding

@@ -106,7 +106,7 @@ class State:
         return handle
 
     def sample(self, value: int) -> Sample:
-        self._handles[handle := Sample()] = value
+        self._handles[handle := Sample(value)] = value
         return handle
 
     def redirect(self, old: Var | str, new: Var | str) -> None:

@@ -98,8 +98,15 @@ def _ceildiv(types: Arithmetic, a: object, b: object) -> object:
 
 def _q_multiply_shift(types: Arithmetic, x: object, y: object, q: object, s: object, dtype: object = None) -> Expr:
     """round(x * y * 2**(s - q)) in int32: the fixed-point product of quantised models."""
-    value, factor, point, shift = (convert(each, "int64") for each in (x, y, q, s))
-    up, down = build.binary("max", shift, 0), build.binary("max", -shift, 0) + point
+    shift = convert(s, "int64")
+    return _q_shift_apart(types, x, y, build.binary("max", shift, 0), build.binary("max", -shift, 0), q, True)
+
+
+def _q_shift_apart(
+    _: Arithmetic, x: object, y: object, ls: object, rs: object, q: object, shifts_left: object, *rest: object
+) -> Expr:
+    value, factor, up, down, point = (convert(each, "int64") for each in (x, y, ls, rs, q))
+    up, down = build.call("select", condition(shifts_left), up, Const(0, "int64")), down + point
     product = build.call("shift_left", value, up) * factor + build.binary("shift_left", 1, down - 1)
     return build.cast(build.call("shift_right", product, down), "int32")
 
@@ -131,6 +138,7 @@ _CALLS: dict[str, Callable[..., object]] = {
     "infinity": partial(_limit, lambda _: math.inf),
     "ceildiv": _ceildiv,
     "q_multiply_shift": _q_multiply_shift,
+    "q_multiply_shift_per_axis": _q_shift_apart,
     "const": lambda types, value, dtype=None: types.data(value) if dtype is None else _cast(types, value, dtype),
     "likely": lambda _, cond, dtype=None: condition(cond),
     "fma": lambda types, a, b, c: types.binary("add", types.binary("mul", a, b), c),

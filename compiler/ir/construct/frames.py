@@ -6,11 +6,14 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir.build import lt
 from loomtune.compiler.ir.construct import limits
 from loomtune.compiler.ir.construct.validate import Facts, Position, Validator, facts_of
 from loomtune.compiler.ir.dtypes import INDEX, VOID
 from loomtune.compiler.ir.expr import TRUE, Buffer, Call, Expr, Var
+from loomtune.compiler.ir.index import division_of
 from loomtune.compiler.ir.intrinsics import INTRINSICS, Effect
 from loomtune.compiler.ir.stmt import (
     NOTHING,
@@ -25,7 +28,7 @@ from loomtune.compiler.ir.stmt import (
     seq,
     when,
 )
-from loomtune.compiler.ir.traverse import Rewriter, substitute, walk
+from loomtune.compiler.ir.traverse import Rewriter, rewrite, substitute, walk
 
 
 class Frame:
@@ -65,6 +68,16 @@ class BlockFrame(Frame):
         # The guard may follow the axes that it keeps in range, so both are checked when the first statement comes.
         self.has_begun = False
         self.axis_positions: list[Position | None] = []
+
+
+def _without_idle_remainders(index: Expr, guard: Expr) -> Expr:
+    """TVM wraps the top digit of a fused loop where the guard already bounds it, which would hide the loop's shape."""
+
+    def change(node: Expr) -> Expr:
+        division = None if node.has_load else division_of(node, "floormod")
+        return division[0] if division and division[0].low >= 0 and prove(lt(*division), [guard]) else node
+
+    return rewrite(index, change)
 
 
 class Frames:
@@ -110,6 +123,7 @@ class Frames:
                 if position := frame.axis_positions[at]:
                     validator.positions[var] = position
                 value = validator.expr(substitute(value, values))
+                value = value if frame.guard is TRUE else _without_idle_remainders(value, frame.guard)
                 extent = substitute(var.extent, values)
                 value = validator.confine(value, extent, f"the axis {var.name}", var, validator.facts)
                 frame.axes[at] = Axis(var, kind, value)
