@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,7 +38,17 @@ from loomtune.service.models import (
 from loomtune.service.settings import load_settings
 from loomtune.service.sources import decoded
 
-__all__ = ["Client", "Module", "RefusalError", "ServiceError", "load", "tune"]
+__all__ = [
+    "Client",
+    "Module",
+    "NotFoundError",
+    "QueueFullError",
+    "RefusalError",
+    "ServiceError",
+    "UnreachableError",
+    "load",
+    "tune",
+]
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -46,6 +57,8 @@ _ERRORS = {error.status: error for error in (NotFoundError, QueueFullError)}
 _TIMEOUT = httpx.Timeout(120, connect=10)
 _LONGEST_WAIT = 60
 _LONGEST_PAUSE = 2
+
+log = logging.getLogger(__name__)
 
 
 class Scriptable(Protocol):
@@ -104,16 +117,25 @@ def _text_of(module: Module) -> str:
 def _request(model: type[_Model], module: Module | BaseModel, fields: Mapping[str, object]) -> _Model:
     if unknown := fields.keys() - model.model_fields.keys():
         raise RefusalError(f"there is no option {min(unknown)!r}; choose from {', '.join(model.model_fields)}")
-    given = module.model_dump() if isinstance(module, BaseModel) else {"module": _text_of(module)}
+    if isinstance(module, BaseModel):
+        given = module.model_dump(include=set(model.model_fields))
+    else:
+        given = {"module": _text_of(module)}
     return validated(model, {**given, **fields})
 
 
-def _winner(backend: Backend, job: Job) -> Best:
+def _winner(backend: Backend, submitted: Job) -> Best:
     """Waits for a job of one function, and cancels it if the wait is interrupted."""
+    job = submitted
     try:
         if len(job.tasks) > 1:
             raise RefusalError(f"choose one of {', '.join(task.function for task in job.tasks)} with function=")
-        *_, job = [job] if job.is_done else backend.follow(job.id)
+        told: list[str] = []
+        for job in [submitted] if submitted.is_done else backend.follow(submitted.id):
+            for notice in job.notices:
+                if notice not in told:
+                    log.warning("%s", notice)
+            told = job.notices
     except (KeyboardInterrupt, RefusalError):
         backend.cancel(job.id)
         raise
@@ -290,7 +312,7 @@ class Client:
 
 
 def _parsed(server: str) -> httpx.URL:
-    server = server.strip().rstrip("/")
+    server = server.strip().rstrip("/").removesuffix("/v1")
     try:
         url = httpx.URL(server if "://" in server else f"http://{server}")
     except httpx.InvalidURL:

@@ -44,6 +44,8 @@ class Outcome(BaseModel):
     target: str | None = None
     claimed_us: float | None = None
     latency_us: float | None = None
+    # The workload's key in the tuning database.
+    key: str | None = None
     reason: str | None = None
 
 
@@ -122,9 +124,8 @@ class Database:
         return self._scripts[workload]
 
 
-def _outcome(record: Record, latency_us: float | None, reason: str | None) -> Outcome:
-    status: Literal["verified", "rejected"] = "rejected" if latency_us is None else "verified"
-    return Outcome(**record._asdict(), status=status, latency_us=latency_us, reason=reason)
+def _rejected(record: Record, reason: str) -> Outcome:
+    return Outcome(**record._asdict(), status="rejected", reason=reason)
 
 
 def import_records(backend: Backend, database: Database, device: str | None = None) -> Iterator[Outcome]:
@@ -137,8 +138,8 @@ def import_records(backend: Backend, database: Database, device: str | None = No
         in_flight.popleft()
         (task,) = job.tasks
         if task.status == "succeeded" and task.best:
-            return _outcome(record, task.best.latency_us, None)
-        return _outcome(record, None, task.reason or f"the job was {job.status}")
+            return Outcome(**record._asdict(), status="verified", latency_us=task.best.latency_us, key=task.workload)
+        return _rejected(record, task.reason or f"the job was {job.status}")
 
     yield from database.unreadable
     try:
@@ -148,13 +149,13 @@ def import_records(backend: Backend, database: Database, device: str | None = No
             try:
                 job = backend.submit(validated(JobRequest, {"module": database.script(record.workload), **fields}))
             except RefusalError as refusal:
-                yield _outcome(record, None, refusal.reason)
+                yield _rejected(record, refusal.reason)
                 continue
             in_flight.append((record, job.id))
             if job.status == "queued" and job.notices:
                 # No worker can serve it, and an import that waited for one would seem to hang.
                 backend.cancel(in_flight.pop()[1])
-                yield _outcome(record, None, job.notices[-1].partition(";")[0])
+                yield _rejected(record, job.notices[-1].partition(";")[0])
             if len(in_flight) >= _MOST_IN_FLIGHT:
                 yield finish_oldest()
         while in_flight:

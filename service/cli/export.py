@@ -49,8 +49,6 @@ def _fetch(request: ExportRequest, forms: list[Format]) -> tuple[Best, list[str]
 def _require_replaceable(paths: list[Path], module: Path) -> None:
     from loomtune.service.export.request import HEADER_MARK
 
-    if not paths[0].parent.is_dir():
-        raise RefusalError(f"cannot write {paths[0]}: there is no folder {paths[0].parent}")
     if any(path.exists() and module.exists() and path.samefile(module) for path in paths):
         raise RefusalError(f"that would overwrite the module {module}: give -o another name")
     for header in paths[1:]:
@@ -67,8 +65,8 @@ def export(
         Literal["python", "cuda", "c", "kernel", "trace", "trace-json"],
         typer.Option("--format", help="cuda and c also write a header. A trace is JSON if PATH ends in .json."),
     ],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="PATH", help="A file, a folder, or - for standard output.")
+    where: Annotated[
+        str, typer.Option("--output", "-o", metavar="PATH", help="A file, a folder, or - for standard output.")
     ],
     target: TargetName = None,
     function: FunctionName = None,
@@ -81,8 +79,9 @@ def export(
     from loomtune.service.export.request import SUFFIXES, TARGET_OF, ExportRequest, c_name
     from loomtune.service.models import validated
 
+    output = Path(where)
     forms: list[Format] = ["trace-json" if form == "trace" and output.suffix == ".json" else form]
-    if output.is_dir():
+    if output.is_dir() or where.endswith("/"):
         output /= f"{name or c_name(function or module.stem)}{SUFFIXES[forms[0]]}"
     paths = [] if str(output) == "-" else [output]
     if paths and form in TARGET_OF:
@@ -100,6 +99,7 @@ def export(
         note("note: this was measured with an older compiler or toolkit; `loomtune tune` verifies it again")
     if not paths:
         return print(texts[0], end="")
+    output.parent.mkdir(parents=True, exist_ok=True)
     for path, text in zip(paths, texts, strict=True):
         path.write_text(text, encoding="utf-8")
     if as_json:

@@ -55,8 +55,8 @@ def test_the_command_writes_each_format(server, job, loomtune, monkeypatch, tmp_
     if not has_server:
         monkeypatch.delenv("LOOMTUNE_SERVER")
         monkeypatch.setenv("LOOMTUNE_DATABASE_URL", server.environment["LOOMTUNE_DATABASE_URL"])
-    loomtune("export module.py --target cpu --format python -o .")
-    assert_sums(runpy.run_path("module_tuned.py")["main"])
+    loomtune("export module.py --target cpu --format python -o new/")
+    assert_sums(runpy.run_path("new/module_tuned.py")["main"])
     assert json.loads(loomtune("export module.py --format c -o my-sum.c --json"))["files"] == ["my-sum.c", "my-sum.h"]
     assert "int my_sum_launch(" in (tmp_path / "my-sum.h").read_text()
     lines = loomtune("export module.py --target cpu --format trace -o -")
@@ -72,7 +72,6 @@ def test_the_command_writes_each_format(server, job, loomtune, monkeypatch, tmp_
         ("python -o module.py", "would overwrite the module"),
         ("c -o mine.c", "would overwrite mine.h, which is no export"),
         ("c -o sums.h", "cannot be both"),
-        ("c -o missing/sums.c", "there is no folder missing"),
         ("c -o sums.c --name 'a b'", "name"),
     ],
 )
@@ -129,8 +128,19 @@ def test_the_environment_s_token_goes_only_to_the_environment_s_server(monkeypat
     assert "authorization" not in Client("localhost:2")._http.headers
 
 
-def test_tune_uses_the_server_that_is_set(job, loomtune):
+def test_tune_uses_the_server_that_is_set_even_with_the_api_s_prefix(server, job, monkeypatch):
+    monkeypatch.setenv("LOOMTUNE_SERVER", f"{server.url}/v1/")
     assert tune(MODULE).schedule == job.tasks[0].best.schedule
+
+
+def test_a_wait_for_a_worker_is_explained_and_an_interrupt_cancels_the_job(client, monkeypatch):
+    def interrupt(_, notice):
+        raise KeyboardInterrupt(notice)
+
+    monkeypatch.setattr("loomtune.service.client.log.warning", interrupt)
+    with pytest.raises(KeyboardInterrupt, match="no live worker can serve target cuda"):
+        client.tune(MODULE, target="cuda")
+    assert client.jobs(limit=1).items[0].status == "cancelled"
 
 
 def test_the_client_example(loomtune, capsys):

@@ -1,9 +1,8 @@
-"""The database beside this file was written by TVM 0.27: two of the example modules, and three traces of the first."""
+"""The example database was written by TVM 0.27: two of the example modules, and three traces of the first."""
 
 import json
 import shutil
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -15,19 +14,19 @@ from loomtune.service.metaschedule_graph import script_of
 from support.records import EXAMPLES
 from support.workloads import function_of
 
-HERE = Path(__file__).parent
-SLOWER, FASTER, FAILED = (HERE / RECORDS).read_text().splitlines()
+FOLDER = EXAMPLES / "metaschedule"
+SLOWER, FASTER, FAILED = (FOLDER / RECORDS).read_text().splitlines()
 
 
 def database(folder, *records, top=16):
-    shutil.copy(HERE / WORKLOADS, folder)
+    shutil.copy(FOLDER / WORKLOADS, folder)
     (folder / RECORDS).write_bytes("\r\n".join(records).encode("utf-8-sig"))
     return Database(folder, top)
 
 
 @pytest.mark.parametrize(("line", "name"), [(1, "row_sum"), (2, "linear_relu")])
 def test_a_workload_is_the_module_that_it_was_made_from(line, name):
-    texts = Database(HERE, 1).script(line), (EXAMPLES / "modules" / f"{name}.py").read_text()
+    texts = Database(FOLDER, 1).script(line), (EXAMPLES / "modules" / f"{name}.py").read_text()
     assert len({workload_key(function_of(text)) for text in texts}) == 1
 
 
@@ -48,7 +47,7 @@ def test_traces_are_checked_and_timed_again(server, tmp_path):
         first, second = import_records(client, database(tmp_path, json.dumps(racy), json.dumps(boastful)))
         best = client.best(EXAMPLES / "modules" / "row_sum.py", target="cpu")
     assert first.status == "rejected" and "reduce" in first.reason
-    assert second.status == "verified" and 1 < best.latency_us <= second.latency_us
+    assert second.status == "verified" and 1 < best.latency_us <= second.latency_us and second.key == best.workload
 
 
 def test_what_is_no_database_is_refused(tmp_path):
