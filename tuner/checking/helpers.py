@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from loomtune.compiler.ir import Buffer, Const, Expr, For, Let, Stmt, Store, Var
 from loomtune.compiler.ir.build import all_of, call, cast, eq, le, lt
-from loomtune.compiler.ir.dtypes import BITS, BOOL, FLOATS, INDEX, UNSIGNED
+from loomtune.compiler.ir.dtypes import BITS, BOOL, FLOATS, INDEX, UNSIGNED, is_integer
 from loomtune.compiler.ir.index import ceildiv
 from loomtune.compiler.ir.kernel import Kernel, Program
 from loomtune.compiler.ir.stmt import PARALLEL, UNROLLED, seq, when
@@ -58,52 +58,81 @@ class _Body:
         return self.let(word)
 
 
+def _number(value: float) -> Expr:
+    return Const(value, "float32")
+
+
+class _Drawing(_Body):
+    """One element of one pattern."""
+
+    def __init__(self, settings: Buffer, index: Expr) -> None:
+        super().__init__()
+        self.seed, self.span, self.stride, self.length, self.variant = (self.let(settings[at]) for at in range(1, 6))
+        self.position = self.let(cast(index, "uint32"))
+        self.word = self.scrambled(self.scrambled(self.seed) + self.position)
+
+    def next_word(self) -> Expr:
+        self.word = self.scrambled(self.word + _word(0x9E3779B9))
+        return self.word
+
+    def normal(self) -> Expr:
+        """The sum of six uniform numbers: close to normal, and far cheaper than a logarithm and a cosine."""
+        words = [self.word, self.next_word(), self.next_word()]
+        steps = (("shift_right", 16), ("bitwise_and", 0xFFFF))
+        halves = [call(op, word, _word(by)) for word in words for op, by in steps]
+        return self.let((cast(sum(halves[1:], halves[0]), "float32") - 3 * 65535.0) * (2**0.5 / 65536))
+
+    def spike(self) -> Expr:
+        position, stride, length = self.position, self.stride, self.length
+        along, row = self.let(position // stride % length), position // stride // length + position % stride
+        turn = self.let((row + self.variant) % _word(3))
+        is_first, is_last = eq(along, 0), eq(along + _word(1), length)
+        is_highest = call("or", call("and", is_last, eq(turn, 0)), call("and", is_first, eq(turn, 1)))
+        is_spike = call("or", eq(self.word % self.span, 0), call("and", call("or", is_first, is_last), lt(turn, 2)))
+        return self.let(_select(is_highest, _number(_PEAK + 1), _select(is_spike, _number(_PEAK), _number(0))))
+
+    def balanced(self) -> Expr:
+        def height(place: Expr, step: Expr) -> Expr:
+            return cast(call("bitwise_and", self.scrambled(self.seed + place), _word(6)) + step % _word(2), "float32")
+
+        along = self.let(self.position // self.stride % self.length)
+        return height(self.position + self.stride, along + _word(1)) - height(self.position, along)
+
+    def value(self, pattern: Pattern, dtype: str) -> Expr:
+        if pattern is Pattern.RANGE:
+            return self.word % self.span
+        if pattern is Pattern.BITS:
+            bits = cast(self.word, dtype)
+            if BITS[dtype] == 64:
+                return call("shift_left", bits, Const(32, dtype)) + cast(self.next_word(), dtype)
+            return bits
+        if pattern is Pattern.SPIKES:
+            spike, is_odd = self.spike(), eq(self.variant % _word(2), 1)
+            if dtype == BOOL:
+                return call("ne", lt(0, spike), is_odd)
+            value = _select(is_odd, _number(0) - spike, spike)
+        elif pattern is Pattern.WHOLE:
+            value = _select(lt(self.word % _word(5), 3), _number(2), _number(-3))
+        elif pattern is Pattern.BALANCED:
+            value = self.balanced()
+        else:
+            value = self.normal() if pattern is Pattern.NORMAL else call("abs", self.normal()) + 0.25
+        if dtype == BOOL:
+            return lt(0, value)
+        if dtype in FLOATS:
+            return value
+        scaled = value * _number(3 if pattern is Pattern.SPIKES else 20)
+        return call("abs", scaled) if dtype in UNSIGNED else scaled
+
+
 def _draw(out: Buffer, settings: Buffer, index: Expr) -> Stmt:
-    body = _Body()
-    pattern, seed, span, stride, length, variant = (body.let(settings[position]) for position in range(6))
-    position = body.let(cast(index, "uint32"))
-    words = [body.scrambled(body.scrambled(seed) + position)]
-    for _ in range(2):
-        words.append(body.scrambled(words[-1] + _word(0x9E3779B9)))
-    halves = [call(op, word, _word(by)) for word in words for op, by in (("shift_right", 16), ("bitwise_and", 0xFFFF))]
-    # The sum of six uniform numbers: close to normal, and far cheaper than a logarithm and a cosine.
-    normal = body.let((cast(sum(halves[1:], halves[0]), "float32") - 3 * 65535.0) * (2**0.5 / 65536))
-
-    def number(value: float) -> Expr:
-        return Const(value, "float32")
-
-    along, row = body.let(position // stride % length), position // stride // length + position % stride
-    turn = body.let((row + variant) % _word(3))
-    is_first, is_last = eq(along, 0), eq(along + _word(1), length)
-    is_highest = call("or", call("and", is_last, eq(turn, 0)), call("and", is_first, eq(turn, 1)))
-    is_spike = call("or", eq(words[0] % span, 0), call("and", call("or", is_first, is_last), lt(turn, 2)))
-    spike = body.let(_select(is_highest, number(_PEAK + 1), _select(is_spike, number(_PEAK), number(0))))
-    is_odd = eq(variant % _word(2), 1)
-
-    def height(place: Expr, step: Expr) -> Expr:
-        return cast(call("bitwise_and", body.scrambled(seed + place), _word(6)) + step % _word(2), "float32")
-
-    floats = {
-        Pattern.BALANCED: height(position + stride, along + _word(1)) - height(position, along),
-        Pattern.WHOLE: _select(lt(words[0] % _word(5), 3), number(2), number(-3)),
-        Pattern.SPIKES: _select(is_odd, number(0) - spike, spike),
-        Pattern.POSITIVE: call("abs", normal) + 0.25,
-    }
-    value: Expr = normal
-    for each, drawn in floats.items():
-        value = _select(eq(pattern, each), drawn, value)
-    is_spiked = eq(pattern, Pattern.SPIKES)
-    if out.dtype == BOOL:
-        value = _select(is_spiked, call("ne", lt(0, spike), is_odd), lt(0, value))
-    elif out.dtype not in FLOATS:
-        scaled = value * _select(is_spiked, number(3), number(20))
-        value = cast(call("abs", scaled) if out.dtype in UNSIGNED else scaled, out.dtype)
-        bits = cast(words[0], out.dtype)
-        if BITS[out.dtype] == 64:
-            bits = call("shift_left", bits, Const(32, out.dtype)) + cast(words[1], out.dtype)
-        value = _select(eq(pattern, Pattern.BITS), bits, value)
-        value = _select(eq(pattern, Pattern.RANGE), cast(words[0] % span, out.dtype), value)
-    return seq([*body.lets, Store(out[index], cast(value, out.dtype))])
+    branches = []
+    for pattern in Pattern:
+        if pattern not in (Pattern.RANGE, Pattern.BITS) or is_integer(out.dtype):
+            drawing = _Drawing(settings, index)
+            store = Store(out[index], cast(drawing.value(pattern, out.dtype), out.dtype))
+            branches.append(when(eq(settings[0], pattern), seq([*drawing.lets, store])))
+    return seq(branches)
 
 
 def _compare(buffers: Sequence[Buffer], flag: Stmt, index: Expr) -> Stmt:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Block, Buffer, Call, Function, Load, While
 from loomtune.compiler.ir.construct.device import TRANSFERS
-from loomtune.compiler.ir.dtypes import FLOATS, HALVES, POINTER, size_of
+from loomtune.compiler.ir.dtypes import HALVES, is_integer, POINTER, size_of
 from loomtune.compiler.ir.traverse import buffers_written, expressions, loads, nodes, walk
 from loomtune.compiler.target import Target
 from loomtune.tuner import build
@@ -123,10 +123,10 @@ def set_up(
     has_bit_fields = not operations.isdisjoint(("bitwise_and", "shift_right"))
 
     def operand(param: Buffer) -> Operand:
-        name, is_integer = param.name, param.dtype not in FLOATS
+        name, is_whole = param.name, is_integer(param.dtype)
         # The flags and counters of a hand-written kernel start at zero unless the job says otherwise.
-        is_counter = is_integer and name in flags and name not in poisoned
-        bits = (Pattern.BITS, 1) if is_integer and has_bit_fields else None
+        is_counter = is_whole and name in flags and name not in poisoned
+        bits = (Pattern.BITS, 1) if is_whole and has_bit_fields else None
         return Operand(
             name,
             param.dtype,
@@ -135,7 +135,7 @@ def set_up(
             is_written=name in written,
             is_checked=name in checked,
             initial=initial.get(name, [0] if is_counter else None),
-            pattern=(Pattern.RANGE, max(min(limits[name], 2**31), 1)) if is_integer and name in limits else bits,
+            pattern=(Pattern.RANGE, max(min(limits[name], 2**31), 1)) if is_whole and name in limits else bits,
             rows=_rows(_shape(param), longest) if param.size.high * 2 > largest else None,
         )
 

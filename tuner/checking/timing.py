@@ -10,10 +10,10 @@ from loomtune.tuner.checking.helpers import COPY
 from loomtune.tuner.checking.reference import INPUT
 
 WARM_UPS, REPLAYS = 2, 7
-_BRIEF_WARM_UPS, _BRIEF_REPLAYS = 1, 3
+_BRIEF_WARM_UPS, _BRIEF_REPLAYS, _PROBE_CALLS = 1, 3, 4
 _ROTATED_BYTES, _FEWEST_CALLS, _MOST_COPIES = 200_000_000, 10, 256
-# A full timing makes fewer calls rather than take longer than this.
-_FULL_SECONDS, _SCREEN_SECONDS = 0.25, 0.001
+# A full timing makes fewer calls rather than take longer than this. A CPU builds nothing meanwhile, so it gets less.
+_GPU_SECONDS, _CPU_SECONDS, _SCREEN_SECONDS = 0.25, 0.1, 0.001
 
 
 def rotation(operand_bytes: int) -> tuple[int, int]:
@@ -41,6 +41,7 @@ class Timer:
             ]
             for memories in self.copies
         ]
+        self._seconds = _GPU_SECONDS if self._device.info.target.is_gpu else _CPU_SECONDS
         self._drifts = any(operand.is_written and operand.has_contents for operand in operands)
 
     def _time(self, loaded: Loaded, calls: int, warm_ups: int, replays: int) -> float:
@@ -69,6 +70,9 @@ class Timer:
         return self.full(loaded, duration, _BRIEF_WARM_UPS, _BRIEF_REPLAYS)
 
     def full(self, loaded: Loaded, duration: float, warm_ups: int = WARM_UPS, replays: int = REPLAYS) -> float:
-        if calls := int(_FULL_SECONDS / duration / (WARM_UPS + REPLAYS)):
+        if not self._device.info.target.is_gpu and duration < _SCREEN_SECONDS:
+            # On busy cores, calls in a row can each take a hundred times as long as the luckiest single one.
+            duration = max(duration, self._time(loaded, _PROBE_CALLS, 0, 1) / 1e6)
+        if calls := int(self._seconds / duration / (WARM_UPS + REPLAYS)):
             return self._time(loaded, min(calls, self._calls), warm_ups, replays)
-        return self._time(loaded, 1, 0, 3 if duration < _FULL_SECONDS else 1)
+        return self._time(loaded, 1, 0, 3 if duration < self._seconds else 1)

@@ -17,7 +17,7 @@ _THREADS = 128
 # Each thread of a large product works on a square this wide, to reuse its loads.
 _TILE = 4
 _LONG_REDUCTION = 2048
-_WORTH_THREADS = 2**15
+_WORTH_THREADS, _WORTH_TILES = 2**15, 2**24
 
 
 def default_schedule(function: Function, target: Target) -> Schedule:
@@ -47,8 +47,18 @@ class PlainRule(Rule):
 
 def _spread(schedule: Schedule, stage: Stage, target: Target, sizes: Sizes, threads: int) -> None:
     outputs, depth = sizes.points(stage.spatial), sizes.points(stage.reduced)
+    product = product_of(stage, sizes)
     if not target.is_gpu:
-        if outputs > 1 and outputs * depth >= _WORTH_THREADS:
+        if product and outputs * depth >= _WORTH_TILES:
+            tiled = [product.left[-1], product.right[-1]]
+            others = [axis for axis in stage.spatial if axis not in tiled]
+            rest, left, right, *reducing = stage.arrange(schedule, others, *([x] for x in (*tiled, *stage.reduced)))
+            (top, row), (side, column) = (schedule.split(loop, [None, 2 * _TILE]) for loop in (left, right))
+            schedule.reorder(top, side, *reducing, row, column)
+            schedule.parallel(schedule.fuse(rest, top, side))
+            schedule.unroll(row)
+            schedule.vectorize(column)
+        elif outputs > 1 and outputs * depth >= _WORTH_THREADS:
             schedule.parallel(stage.arrange(schedule, stage.spatial, *([axis] for axis in stage.reduced))[0])
         return
     load = stage.largest_read(sizes)
@@ -58,7 +68,7 @@ def _spread(schedule: Schedule, stage: Stage, target: Target, sizes: Sizes, thre
     is_free = stage.reduction is not None and (
         not stage.reduction.reducer.name.startswith("arg") or depth > _LONG_REDUCTION
     )
-    if (product := product_of(stage, sizes)) and outputs >= 2**18 and depth >= 32:
+    if product and outputs >= 2**18 and depth >= 32:
         tiled = [product.left[-1], product.right[-1]]
         others = [axis for axis in stage.spatial if axis not in tiled]
         rest, left, right, *reducing = stage.arrange(schedule, others, *([axis] for axis in (*tiled, *stage.reduced)))
