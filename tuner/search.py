@@ -18,6 +18,7 @@ from loomtune.tuner.candidates import DEFAULT, Outline
 from loomtune.tuner.checking import station
 from loomtune.tuner.checking.setup import Setup
 from loomtune.tuner.checking.station import Measurement
+from loomtune.tuner.checking.timing import rest_seconds
 from loomtune.tuner.children import ChildDiedError
 from loomtune.tuner.records import OK, Choice, Neighbour, Outcome, Task, Trial, key_of
 from loomtune.tuner.strategies import STRATEGIES, Hint, Landscape, Point, Strategy
@@ -162,13 +163,19 @@ class Search:
     def _final_seconds(self) -> float:
         """What is left of the budget, within reason."""
         if (budget := self._task.seconds) is None:
-            return _FINAL_SECONDS
+            return _FINAL_SECONDS + self._rests()
         return min(budget - self.seconds, max(_FINAL_SECONDS, self._reserve(budget)))
 
     def _reserve(self, budget: float) -> float:
         """The time to keep for the finalists, who are drafted, checked and timed again and meet a fresh input set."""
         usual = self.pipeline.usual
-        return min(_FINAL_SHARE * budget, 1.0) + 6 * usual("measure") + 2 * usual("draft") + usual("prepare") / 4
+        work = 6 * usual("measure") + 2 * usual("draft") + usual("prepare") / 4
+        return min(_FINAL_SHARE * budget, 1.0) + work + self._rests()
+
+    def _rests(self) -> float:
+        """The time that the card idles before the finalists' timings."""
+        heats = self._outline.cost.heats(self._engine.info.target)
+        return _FINALISTS * rest_seconds((self.pipeline.best_us or 0) / 1e6) if heats else 0.0
 
     def _spent(self, strategy: Strategy) -> str:
         """Why the search should end now, if it should."""
@@ -254,7 +261,8 @@ class Search:
             return {}
         kernels = list(builts.values())
         if setup is None:
-            call = self.pipeline.on_device(station.confirm, kernels, self._outline.must_repeat, self._final_seconds())
+            manner = self._outline.must_repeat, self._final_seconds(), bool(self._rests())
+            call = self.pipeline.on_device(station.confirm, kernels, *manner)
         else:
             call = self.pipeline.on_device(station.verify, kernels, setup=setup)
         try:

@@ -41,6 +41,11 @@ class Cost(NamedTuple):
         rate = (self.uses_tensor_cores and target.tensor_flops) or target.float32_flops
         return max(self.bytes / bandwidth, self.flops / rate) * 1e6
 
+    def heats(self, target: Target) -> bool:
+        """Whether a card works so hard on it that, kept at it for tens of milliseconds, it lowers its clock."""
+        arithmetic_us = self._replace(bytes_read=0, bytes_written=0).floor_us(target)
+        return target.kind == "cuda" and arithmetic_us > self.floor_us(target) / 2
+
     def limit_us(self, target: Target) -> float:
         return self.floor_us(target) + (LAUNCH_US if target.is_gpu else 0)
 

@@ -19,8 +19,8 @@ from torch._inductor.runtime.benchmarking import benchmarker
 
 from loomtune.compiler.script import parse, select_function
 from loomtune.compiler.target import Target
-from loomtune.tuner import build
-from loomtune.tuner.checking.timing import REPLAYS, WARM_UPS, rotation
+from loomtune.tuner import build, workload
+from loomtune.tuner.checking.timing import REPLAYS, WARM_UPS, rest_seconds, rotation
 from loomtune.tuner.operands import index_limits, needed
 from loomtune.tuner.runtime.cpu import CpuProgram
 from loomtune.tuner.runtime.cuda import CudaProgram
@@ -71,6 +71,9 @@ class Row:
         self._program = (CudaProgram if target.is_gpu else CpuProgram)(built.plan, built.binary)
         self._is_input = [param in needed(function) for param in function.params]
         self._is_output = [param["is_written"] for param in built.plan["params"]]
+        # Whoever is timed last must not meet a hotter card.
+        cost = workload.cost(function)
+        self._rest = rest_seconds(2 * cost.floor_us(target) / 1e6) if cost.heats(target) else 0
         self._peers: dict[str, Callable[..., Any]] = {}
 
     def _operands(self) -> Tensors:
@@ -160,6 +163,7 @@ class Row:
             finally:
                 graph.capture_end()
         torch.cuda.synchronize()
+        time.sleep(self._rest)
         events = [torch.cuda.Event(enable_timing=True) for _ in range(WARM_UPS + REPLAYS + 1)]
         events[0].record()
         for event in events[1:]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Block, Buffer, Call, Function, Load, While
 from loomtune.compiler.ir.construct.device import TRANSFERS
-from loomtune.compiler.ir.dtypes import HALVES, is_integer, POINTER, size_of
+from loomtune.compiler.ir.dtypes import HALVES, POINTER, is_integer, size_of
 from loomtune.compiler.ir.traverse import buffers_written, expressions, loads, nodes, walk
 from loomtune.compiler.target import Target
 from loomtune.tuner import build

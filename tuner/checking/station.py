@@ -15,7 +15,7 @@ from loomtune.tuner.build import Built
 from loomtune.tuner.checking.checker import Case, Checker, Loaded, WrongResultError
 from loomtune.tuner.checking.helpers import Pattern
 from loomtune.tuner.checking.setup import HelperName, Setup
-from loomtune.tuner.checking.timing import Timer
+from loomtune.tuner.checking.timing import Timer, rest_seconds
 from loomtune.tuner.children import deadline
 from loomtune.tuner.devices.base import Device
 from loomtune.tuner.records import OK, REFUSED, WRONG, DeviceInfo
@@ -177,7 +177,7 @@ def verify(builts: Sequence[Built]) -> list[Measurement]:
     return [_judged(partial(attempt, built)) for built in builts]
 
 
-def confirm(builts: Sequence[Built], must_repeat: bool, seconds: float) -> list[Measurement]:
+def confirm(builts: Sequence[Built], must_repeat: bool, seconds: float, rests: bool = False) -> list[Measurement]:
     """Checks finalists and times them in turn, then examines the fastest until one passes, all in about `seconds`."""
     checker, start = _checker(), time.perf_counter()
     failures: dict[int, Measurement] = {}
@@ -195,6 +195,7 @@ def confirm(builts: Sequence[Built], must_repeat: bool, seconds: float) -> list[
         durations[each] = _check_every_case(loaded[each])
 
     def time_again(each: int) -> None:
+        time.sleep(rest_seconds(durations[each]) if rests else 0)
         latencies[each].append(_timed(_station.timer.full, loaded[each], durations[each]))
 
     def examine(each: int) -> None:

@@ -14,12 +14,18 @@ _BRIEF_WARM_UPS, _BRIEF_REPLAYS, _PROBE_CALLS = 1, 3, 4
 _ROTATED_BYTES, _FEWEST_CALLS, _MOST_COPIES = 200_000_000, 10, 256
 # A full timing makes fewer calls rather than take longer than this. A CPU builds nothing meanwhile, so it gets less.
 _GPU_SECONDS, _CPU_SECONDS, _SCREEN_SECONDS = 0.25, 0.1, 0.001
+_REST, _LONGEST_REST = 4, 0.1
 
 
 def rotation(operand_bytes: int) -> tuple[int, int]:
     """How many copies of the operands to rotate over, and how many calls make one replay."""
     copies = min(max(-(-_ROTATED_BYTES // max(operand_bytes, 1)), 2), _MOST_COPIES)
     return copies, -(-_FEWEST_CALLS // copies) * copies
+
+
+def rest_seconds(duration: float) -> float:
+    """How long a card that has been working hard should idle, for a full timing to start at its usual clock."""
+    return min(_REST * _FEWEST_CALLS * (WARM_UPS + REPLAYS) * duration, _LONGEST_REST)
 
 
 class Timer:
