@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 from loomtune.compiler.codegen.c_loops import has_vectors, in_registers, interior, is_straight
-from loomtune.compiler.codegen.c_transposes import Transposition, with_transposes
+from loomtune.compiler.codegen.c_transposes import Transposition, Versioned, with_transposes
 from loomtune.compiler.codegen.c_vector import VectorPrinter, transpose
 from loomtune.compiler.codegen.clike import STORAGE_TYPES, CLikePrinter, value_type
 from loomtune.compiler.ir import TRUE, Allocate, Buffer, Const, For, Let, Load, Stmt, Store, Var
@@ -86,8 +86,12 @@ class CPrinter(CLikePrinter):
         self.line(f"{name}({', '.join(map(self.name, free))});")
 
     def loop(self, loop: For) -> None:
-        if isinstance(squares := loop.annotations.get("copy"), Transposition):
-            transpose(self, *squares, loop.extent.high)
+        if isinstance(form := loop.annotations.get("form"), Transposition):
+            transpose(self, *form, loop.extent.high)
+        elif isinstance(form, Versioned):
+            was_versioned, self._is_versioned = self._is_versioned, True
+            self.repeat(loop, self.stmt)
+            self._is_versioned = was_versioned
         elif loop.kind == PARALLEL and not self._is_parallel:
             self._parallel(loop)
         elif not self._is_versioned and has_vectors(loop) and (is_straight(loop) or is_straight(loop.body)):

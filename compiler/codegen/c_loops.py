@@ -58,7 +58,11 @@ def in_registers(stmt: Stmt, vector_bytes: int) -> Stmt:
 
 
 def _widest(body: Stmt) -> int:
-    return max([32, *(BITS.get(node.dtype, 0) for node in nodes(*expressions(body)) if _is_data(node))])
+    data = [
+        *filter(_is_data, nodes(*expressions(body))),
+        *(each.target for each in walk(body) if isinstance(each, Store)),
+    ]
+    return max([32, *(BITS.get(node.dtype, 0) for node in data)])
 
 
 def _is_data(node: Expr) -> bool:

@@ -39,6 +39,10 @@ class Transposition(NamedTuple):
     source: Buffer
 
 
+class Versioned:
+    """Annotates a loop whose body already has a version without guards."""
+
+
 def with_transposes(stmt: Stmt) -> Stmt:
     """Takes vector loops of one register each."""
     if isinstance(stmt, For) and stmt.kind == VECTORIZED:
@@ -68,7 +72,8 @@ def _in_squares(loop: For, lanes: int) -> Stmt | None:
     condition, inside = interior(For(row, body, UNROLLED))
     if not isinstance(inside, For) or (fast := _Squares(inside, lanes).build()) is None:
         return None
-    return For(square, fast if condition is TRUE else If(condition, fast, For(row, body, loop.kind)))
+    either = fast if condition is TRUE else If(condition, fast, For(row, body, loop.kind))
+    return For(square, either, SERIAL, None, {"form": Versioned()})
 
 
 def _runs_across(element: Load, row: Var, lane: Var) -> bool:
@@ -158,7 +163,7 @@ class _Squares:
     def _transpose(self, to: Buffer, source: Buffer) -> Stmt:
         row, lane = Var("row", self._lanes), Var("lane", self._lanes)
         copy = Store(to[row * self._lanes + lane], source[lane * self._lanes + row])
-        return For(row, For(lane, copy, VECTORIZED), UNROLLED, None, {"copy": Transposition(to, source)})
+        return For(row, For(lane, copy, VECTORIZED), UNROLLED, None, {"form": Transposition(to, source)})
 
     def _fetch(self, load: Load, lane: Var) -> None:
         (rows, columns), (which, along, element) = self._squares(load, lane), self._in_memory(load, lane)

@@ -5,7 +5,7 @@ An operation with no vector form runs lane by lane through the scalar printer, s
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -151,7 +151,7 @@ class VectorPrinter:
         self.scalar.line(f"{self.library.type(dtype)} {name} = {text};")
         return name
 
-    def _listed(self, dtype: str, elements: Iterator[str]) -> str:
+    def _listed(self, dtype: str, elements: Iterable[str]) -> str:
         return f"(({self.library.type(dtype)}){{{', '.join(elements)}}})"
 
     def _bits(self, text: str, dtype: str) -> str:
@@ -182,12 +182,18 @@ class VectorPrinter:
         first = load.args[0] - self.lane
         return f"({self.scalar.name(load.buffer)} + {self._uniform(first)})" if self._is_uniform(first) else None
 
-    def _elements(self, load: Load) -> list[str]:
+    def _elements(self, load: Load, lanes: Iterable[Expr] | None = None) -> list[str]:
         offset, buffer = load.args[0], self.scalar.name(load.buffer)
+        lanes = map(Const, self.lanes) if lanes is None else lanes
         if offset.has_load or not (offset.variables - {self.lane}).isdisjoint(self.varying):
             offsets = self.value(offset)
-            return [f"{buffer}[{offsets}[{lane}]]" for lane in self.lanes]
-        return [f"{buffer}[{self.scalar.expr(substitute(offset, {self.lane: Const(lane)}))}]" for lane in self.lanes]
+            return [f"{buffer}[{offsets}[{self.scalar.expr(lane)}]]" for lane in lanes]
+        return [f"{buffer}[{self.scalar.expr(substitute(offset, {self.lane: lane}))}]" for lane in lanes]
+
+    def _each_where(self, mask: str, load: Load) -> tuple[str, str]:
+        """The head of a loop over the lanes that are on, and their element. Written out, it is slow to compile."""
+        self.scalar.alias(lane := Var("lane", len(self.lanes)), "i")
+        return f"for (int i = 0; i < {len(self.lanes)}; ++i) if (({mask})[i])", self._elements(load, [lane])[0]
 
     def _read(self, load: Load) -> str:
         dtype, mask = _storage(load.dtype), None if _is_always_inside(load) else self.mask
@@ -197,8 +203,11 @@ class VectorPrinter:
                 if mask
                 else self.library.call("load", dtype, address)
             )
-        elements = enumerate(self._elements(load))
-        return self._listed(dtype, (f"({mask})[{lane}] ? {text} : 0" if mask else text for lane, text in elements))
+        if not mask:
+            return self._listed(dtype, self._elements(load))
+        (head, element), result = self._each_where(mask, load), self._name(dtype, "{0}")
+        self.scalar.line(f"{head} {result}[i] = {element};")
+        return result
 
     def _from_storage(self, text: str, dtype: str) -> str:
         if dtype in HALVES:
@@ -223,9 +232,11 @@ class VectorPrinter:
         target, mask, line, call = store.target, self.mask, self.scalar.line, self.library.call
         dtype = _storage(target.dtype)
         value = self._name(dtype, self._to_storage(store.value, target.dtype))
-        if (address := self._address(target)) is None:
+        if (address := self._address(target)) is None and mask:
+            line(f"{' '.join(self._each_where(mask, target))} = {value}[i];")
+        elif address is None:
             for lane, element in enumerate(self._elements(target)):
-                line(f"{f'if (({mask})[{lane}]) ' if mask else ''}{element} = {value}[{lane}];")
+                line(f"{element} = {value}[{lane}];")
         elif mask and not (target.buffer in self.scalar.private and _is_always_inside(target)):
             line(f"{call('store_where', dtype, address, mask, value)};")
         else:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 
-from loomtune.compiler.ir import Call, Expr, Load, Var
+from loomtune.compiler.ir import Call, Const, Expr, Load, Var
 from loomtune.compiler.ir.build import flatten
 from loomtune.compiler.ir.dtypes import INDEX, size_of
 from loomtune.compiler.ir.traverse import expressions, nodes, substitute
@@ -33,7 +33,8 @@ def _subscripts(stage: Stage) -> set[Expr]:
 
 def _are_one_stretch(stage: Stage, outer: Var, inner: Var) -> bool:
     """Whether fusing the two loops leaves no division in any subscript."""
-    assert inner.extent is not None
+    if not isinstance(inner.extent, Const):
+        return False
     for index in _subscripts(stage):
         far, near = (substitute(index, {axis: axis + 1}) - index for axis in (outer, inner))
         if far is not near * inner.extent or any(var.extent is not None for var in near.variables):

@@ -208,6 +208,10 @@ class TilesRule(_TiledRule):
         if is_summed := bool(self.group.reductions):
             tiles = [(height, count * lanes) for height in (1, 2, 4) for count in (1, 2, 4, 8) if height * count <= 8]
             tiles += [(1, 256), (1, 1024), (1, 4096)]
+            largest, axes = self.group.anchor.stage.largest_read(self.sizes), self._run(sides, "across")
+            if largest and self.sizes.stride(largest, self.group.anchor.rows[axes[-1]]) > 4:
+                # Lanes that lie apart take much code, and wide tiles of them gain nothing.
+                tiles = [tile for tile in tiles if tile[1] <= 2 * lanes]
         elif self._waste({**sides, "height": 1, "width": 4096}) > 2:
             tiles = [(16, 16), (32, 32), (64, 16), (64, 32), (64, 64), (256, 16), (256, 32), (2048, 16)]
         else:
