@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from loomtune.compiler.errors import RefusalError
 from loomtune.service.cli import display
 from loomtune.service.cli.options import AsJson, TargetName, note
 
@@ -29,14 +28,6 @@ def _database() -> AbstractContextManager[Database]:
     return closing(Database(load_settings().database_url))
 
 
-def _device_count(target: str) -> int:
-    from loomtune.tuner import devices
-
-    if not (count := devices.count(target)):
-        raise RefusalError(f"this machine has no {target} device")
-    return count
-
-
 @commands.command()
 def serve(
     host: Annotated[str, typer.Option(help="Any address but loopback requires tokens.")] = "127.0.0.1",
@@ -48,11 +39,11 @@ def serve(
     from loomtune.service import logs
     from loomtune.service.api import server
     from loomtune.service.settings import load_settings
-    from loomtune.tuner.devices import default_target
+    from loomtune.tuner.devices import default_target, require_device
 
     logs.start_logging()
     if worker:
-        _device_count(target := target or default_target())
+        require_device(target := target or default_target())
     server.serve(load_settings(), host, port, target if worker else None)
 
 
@@ -69,12 +60,13 @@ def worker(
 
     stops = node.StopRequests()
     from loomtune.service.settings import load_settings
-    from loomtune.tuner.devices import default_target
+    from loomtune.tuner.devices import count, default_target, require_device
 
     logs.start_logging()
     settings, target = load_settings(), target or default_target()
+    require_device(target, device)
     if all_devices:
-        raise typer.Exit(node.supervise(target, range(_device_count(target)), stops))
+        raise typer.Exit(node.supervise(target, range(count(target)), stops))
     if supervised:
         stops.add_when_orphaned()
     node.run_worker(settings, target, device, stops)

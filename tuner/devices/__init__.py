@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.target import CUDA, WEBGPU, Target
+from loomtune.tuner import toolchain
 from loomtune.tuner.devices.host import host_model, host_target
 from loomtune.tuner.runtime.cuda import driver
 
@@ -48,8 +49,6 @@ def default_target() -> str:
 
 def model_and_toolkit(kind: str) -> tuple[str, str]:
     """As in the first device's `info`. Where it can, this spares the context and the imports of opening it."""
-    from loomtune.tuner import toolchain
-
     if kind == "cpu":
         return host_model(), toolchain.c_version()
     if kind == "cuda" and _cards():
@@ -65,7 +64,8 @@ def describe(kind: str) -> Target:
     return host_target() if kind == "cpu" else CUDA if kind == "cuda" else WEBGPU
 
 
-def open_device(kind: str, ordinal: int = 0) -> Device:
+def require_device(kind: str, ordinal: int = 0) -> None:
+    """Refuses a device that cannot be used here, without the cost of opening it."""
     require_known(kind)
     if kind == "webgpu" and importlib.util.find_spec("wgpu") is None:
         raise RefusalError("the webgpu target needs wgpu: pip install 'loomtune[webgpu]'", code="no_device")
@@ -73,6 +73,14 @@ def open_device(kind: str, ordinal: int = 0) -> Device:
         if kind == "cuda" and not found:
             raise RefusalError("no CUDA card with a working driver was found: try --target cpu", code="no_device")
         raise RefusalError(f"there is no {kind} device {ordinal}: this machine has {found}", code="no_device")
+    if kind == "cuda" and importlib.util.find_spec("pycuda") is None:
+        raise RefusalError("the cuda target needs PyCUDA: pip install 'loomtune[cuda]'", code="no_device")
+    if kind == "cpu":
+        toolchain.c_compiler()
+
+
+def open_device(kind: str, ordinal: int = 0) -> Device:
+    require_device(kind, ordinal)
     if kind == "cpu":
         from loomtune.tuner.devices.cpu import CpuDevice
 
@@ -81,8 +89,6 @@ def open_device(kind: str, ordinal: int = 0) -> Device:
         from loomtune.tuner.devices.webgpu import WebGpuDevice
 
         return WebGpuDevice(ordinal)
-    if importlib.util.find_spec("pycuda") is None:
-        raise RefusalError("the cuda target needs PyCUDA: pip install 'loomtune[cuda]'", code="no_device")
     from loomtune.tuner.devices.cuda import CudaDevice
 
     return CudaDevice(ordinal)
