@@ -93,7 +93,7 @@ def _chosen(module: Module, request: JobRequest) -> list[Function]:
 def require_known(names: Sequence[str] | Mapping[str, object], known: set[str], kind: str) -> None:
     for name in names:
         if name not in known:
-            choices = f"there are {', '.join(sorted(known))}" if known else "there are none"
+            choices = f"choose from {', '.join(sorted(known))}" if known else "there are none"
             raise RefusalError(f"there is no {kind} named {name!r}; {choices}")
 
 

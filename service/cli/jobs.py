@@ -1,9 +1,10 @@
-"""`jobs` and `workers`: looking at the fleet."""
+"""`jobs`, `workloads` and `workers`: looking at the fleet."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 import typer
 
@@ -13,12 +14,16 @@ from loomtune.service.cli.tuning import watch_job
 
 if TYPE_CHECKING:
     from loomtune.service.backend import Backend
+    from loomtune.service.models import Page
 
 commands = typer.Typer()
 jobs = typer.Typer(help="List, show, watch and cancel jobs.", no_args_is_help=True)
 commands.add_typer(jobs, name="jobs")
 
 JobId = Annotated[str, typer.Argument(metavar="JOB")]
+Limit = Annotated[int, typer.Option(min=1, max=1000)]
+After = Annotated[str | None, typer.Option(help="The cursor of the previous page.")]
+_Item = TypeVar("_Item")
 
 
 def _backend() -> AbstractContextManager[Backend]:
@@ -27,11 +32,23 @@ def _backend() -> AbstractContextManager[Backend]:
     return open_backend()
 
 
+def _every(fetch: Callable[[str | None], Page[_Item]]) -> list[_Item]:
+    items = (page := fetch(None)).items
+    while page.has_more:
+        items.extend((page := fetch(page.cursor)).items)
+    return items
+
+
+def _note_more(page: Page[_Item]) -> None:
+    if page.has_more:
+        note(f"There are more: --after {page.cursor}")
+
+
 @jobs.command("list")
 def list_jobs(
     status: Annotated[Literal["queued", "running", "succeeded", "failed", "cancelled"] | None, typer.Option()] = None,
-    limit: Annotated[int, typer.Option(min=1, max=1000)] = 20,
-    after: Annotated[str | None, typer.Option(help="The cursor of the previous page.")] = None,
+    limit: Limit = 20,
+    after: After = None,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
@@ -47,8 +64,7 @@ def list_jobs(
         created = f"{job.created_at.astimezone():%Y-%m-%d %H:%M}"
         rows.append((job.id, job.status, job.target, functions, sum(task.trials for task in job.tasks), best, created))
     display.print_table(["job", "status", "target", "functions", "trials", "best", "created"], rows)
-    if page.has_more:
-        note(f"There are more: --after {page.cursor}")
+    _note_more(page)
 
 
 @jobs.command()
@@ -73,9 +89,7 @@ def watch(job_id: JobId, as_json: AsJson = False) -> None:
 def trials(job_id: JobId, as_json: AsJson = False) -> None:
     """List a job's trials, with the reasons of those that failed."""
     with _backend() as backend:
-        items = (page := backend.trials(job_id)).items
-        while page.has_more:
-            items.extend((page := backend.trials(job_id, page.cursor)).items)
+        items = _every(lambda after: backend.trials(job_id, after))
     if as_json:
         return display.print_json(items)
     rows = []
@@ -96,12 +110,25 @@ def cancel(job_id: JobId, as_json: AsJson = False) -> None:
 
 
 @commands.command()
+def workloads(limit: Limit = 50, after: After = None, as_json: AsJson = False) -> None:
+    """List the functions in the database, newest first, with their best times."""
+    with _backend() as backend:
+        page = backend.workloads(after, limit)
+    if as_json:
+        return display.print_json(page)
+    rows = []
+    for each in page.items:
+        times = [f"{display.duration(one.latency_us)} for {one.target} on {one.device}" for one in each.records]
+        rows.append((each.key, each.name, "; ".join(times)))
+    display.print_table(["workload", "function", "best"], rows)
+    _note_more(page)
+
+
+@commands.command()
 def workers(as_json: AsJson = False) -> None:
     """List the workers, newest first."""
     with _backend() as backend:
-        items = (page := backend.workers()).items
-        while page.has_more:
-            items.extend((page := backend.workers(page.cursor)).items)
+        items = _every(backend.workers)
     if as_json:
         return display.print_json(items)
     rows = [

@@ -111,8 +111,8 @@ def find(connection: sa.Connection, keys: Sequence[str], target: str | None, dev
             return list({row.sizes: row for row in alike}.values())
     asked = "".join(f" {word} {name}" for word, name in (("for", target), ("on", device)) if name)
     others = ", ".join(sorted({f"{row.target} on {row.device}" for row in seen}))
-    advice = f"it has records for {others}" if others else "tune it first"
-    raise NotFoundError(f"this workload has no record{asked}; {advice}")
+    elsewhere = f" (it has records for {others})" if others else ""
+    raise NotFoundError(f"this workload has no record{asked}; tune it first{elsewhere}")
 
 
 def list_workloads(connection: sa.Connection, after: str | None, limit: int) -> Page[Workload]:

@@ -61,6 +61,7 @@ def test_tune_then_query_apply_and_run(loomtune, tmp_path, monkeypatch, request,
         said = loomtune(f"run other.py {choice} --target cpu --inputs in.npz --outputs out.npz --json")
         assert said["outputs"] == {"B": {"shape": [5], "dtype": "float32"}}
         assert np.load(tmp_path / "out.npz")["B"].tolist() == x.sum(1).tolist()
+    assert task["workload"] in loomtune("workloads")
     assert len(loomtune("workers --json")) == is_remote
 
 
@@ -115,7 +116,9 @@ def test_bad_input_is_refused_with_its_cause(loomtune, tmp_path, monkeypatch, li
 
 def test_a_missing_compiler_is_named(loomtune, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert "no-such-compiler, which was not found" in loomtune("tune sum.py --target cpu", 2)
+    for line in ("tune sum.py --target cpu", "serve --target cpu"):
+        done = subprocess.run([*COMMAND, *line.split()], capture_output=True, text=True, timeout=60)
+        assert (done.returncode, "no-such-compiler, which was not found" in done.stderr) == (2, True)
 
 
 def test_a_terminated_tune_cancels_its_job_and_keeps_its_trials(loomtune):

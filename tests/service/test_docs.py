@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,15 +12,18 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["docs/export.md", "docs/client.md", "docs/metaschedule.md"])
-def test_the_page_s_examples_run(page, server, monkeypatch, tmp_path):
+@pytest.mark.parametrize("name", ["api", "cli", "deployment", "export", "client", "metaschedule"])
+def test_the_page_s_examples_run(name, server, monkeypatch, tmp_path):
+    page = (ROOT / "docs" / f"{name}.md").read_text()
+    if missing := [tool for tool in ("curl", "jq") if f"{tool} " in page and not shutil.which(tool)]:
+        pytest.skip(f"the page uses {missing[0]}")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("LOOMTUNE_SERVER", server.url)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    blocks, names = re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", (ROOT / page).read_text()), {}
+    blocks, names = re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", page), {}
     assert blocks
     for language, text in blocks:
         if language == "sh":

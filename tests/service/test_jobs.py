@@ -198,7 +198,7 @@ def test_a_full_queue_refuses_new_work_whole(service):
         ({"function": "other"}, "other"),
         ({"strategy": "luck"}, "no strategy 'luck'"),
         ({"shape": {"n": 4}}, "no symbolic size named 'n'"),
-        ({"initial": {"Z": 0}}, "no parameter named 'Z'; there are A, B"),
+        ({"initial": {"Z": 0}}, "no parameter named 'Z'; choose from A, B"),
         ({"reference": "main"}, "main is the reference"),
         ({"schedule": "\nsch.get_block('Z')"}, "line 2.*in the schedule"),
         ({"seconds": 1e6}, "LOOMTUNE_MAX_SECONDS"),
