@@ -44,7 +44,7 @@ class Outline(NamedTuple):
 class Draft(NamedTuple):
     built: build.Built
     schedule: str
-    # Spent on scheduling, lowering and printing.
+    # Spent on scheduling and lowering.
     seconds: float
 
 
@@ -169,7 +169,8 @@ class Problem:
             chosen = space.schedule([self._option(*pair) for pair in enumerate(candidate)])
             function, schedule = chosen.function, chosen.trace.as_python()
         program = lower(function, self.target) if schedule.strip() else build.lower_scheduled(function, self.target)
-        return Draft(build.draft(program, self.target, variant), schedule, time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        return Draft(build.draft(program, self.target, variant), schedule, seconds)
 
     def replay(self, candidate: Sequence[Choice], schedule: str) -> build.Built:
         """The draft that a user will get from the stored trace."""

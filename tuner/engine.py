@@ -69,7 +69,8 @@ class Engine:
         self.station.close()
 
     def wait_until_warm(self) -> None:
-        for future in (*self._warming, *self._helpers.values()):
+        futures: list[Future[Any]] = [*self._warming, *self._helpers.values()]
+        for future in futures:
             future.result()
 
     def search(

@@ -20,7 +20,7 @@ from loomtune.tuner.checking.setup import Setup
 from loomtune.tuner.checking.station import Measurement
 from loomtune.tuner.checking.timing import rest_seconds
 from loomtune.tuner.children import ChildDiedError
-from loomtune.tuner.records import OK, Choice, Neighbour, Outcome, Task, Trial, key_of
+from loomtune.tuner.records import OK, WRONG, Choice, Neighbour, Outcome, Task, Trial, key_of
 from loomtune.tuner.strategies import STRATEGIES, Hint, Landscape, Point, Strategy
 from loomtune.tuner.trials import Pipeline, Result, failure_of
 from loomtune.tuner.workload import distance
@@ -153,7 +153,10 @@ class Search:
 
     def _ranked(self) -> list[Trial]:
         """The fastest trial of each kernel that works, fastest first."""
-        worked = [trial for trial in (*self._trials, *self._known) if trial.status == OK]
+        trials = (*self._trials, *self._known)
+        # Several candidates can be one kernel, and a race may have shown in only one of them.
+        spoilt = {trial.digest for trial in trials if trial.status == WRONG and trial.digest}
+        worked = [trial for trial in trials if trial.status == OK and trial.digest not in spoilt]
         worked.sort(key=lambda trial: trial.latency_us or math.inf)
         kernels: dict[str, Trial] = {}
         for trial in worked:
@@ -169,13 +172,18 @@ class Search:
     def _reserve(self, budget: float) -> float:
         """The time to keep for the finalists, who are drafted, checked and timed again and meet a fresh input set."""
         usual = self.pipeline.usual
-        work = 6 * usual("measure") + 2 * usual("draft") + usual("prepare") / 4
+        work = (2 + self._contenders()) * usual("measure") + 2 * usual("draft") + usual("prepare") / 4
         return min(_FINAL_SHARE * budget, 1.0) + work + self._rests()
+
+    def _contenders(self) -> int:
+        """About how many finalists there would be now."""
+        ranking = self._strategy.ranking[:_FINALISTS] if self._strategy else []
+        return sum(latency <= _CLOSE_SECOND * ranking[0][0] for latency, _ in ranking)
 
     def _rests(self) -> float:
         """The time that the card idles before the finalists' timings."""
         heats = self._outline.cost.heats(self._engine.info.target)
-        return _FINALISTS * rest_seconds((self.pipeline.best_us or 0) / 1e6) if heats else 0.0
+        return self._contenders() * rest_seconds((self.pipeline.best_us or 0) / 1e6) if heats else 0.0
 
     def _spent(self, strategy: Strategy) -> str:
         """Why the search should end now, if it should."""
@@ -208,7 +216,7 @@ class Search:
             len(strategy.results) >= _MOST_FAILURES + len(self._known)
             or (task.seconds is not None and self.seconds > task.seconds and len(self._trials) >= engine.width)
         )
-        batch = []
+        batch: list[list[Choice]] = []
         while len(batch) < min(room, left) and not is_hopeless and (point := strategy.propose()) is not None:
             batch.append(strategy.landscape.candidate(point))
             self._out[key_of(batch[-1])] = point

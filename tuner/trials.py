@@ -18,7 +18,7 @@ from loomtune.tuner.checking import station
 from loomtune.tuner.checking.setup import Setup
 from loomtune.tuner.checking.station import Measurement
 from loomtune.tuner.children import Child, ChildTimeoutError
-from loomtune.tuner.records import BUILD_FAILED, CRASHED, OK, REFUSED, TIMEOUT, Choice, Task
+from loomtune.tuner.records import BUILD_FAILED, CRASHED, OK, REFUSED, TIMEOUT, WRONG, Choice, Task
 
 if TYPE_CHECKING:
     from loomtune.tuner.engine import Engine
@@ -123,8 +123,9 @@ class Pipeline:
             builder.interrupt()
 
     def remember(self, digest: str, measurement: Measurement) -> None:
-        self._by_digest.setdefault(digest, future := Future())
-        future.set_result(measurement)
+        if digest not in self._by_digest or measurement.status == WRONG:
+            self._by_digest[digest] = Future()
+            self._by_digest[digest].set_result(measurement)
 
     def submit(self, batch: list[list[Choice]]) -> None:
         # On the CPU, nothing is timed while anything is built. The device's thread waits for the batch.
