@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import NOTHING, Allocate, Block, Evaluate, For, Stmt, Store, Var
+from loomtune.compiler.ir import NOTHING, Allocate, Block, Call, Evaluate, For, Stmt, Store, Var
 from loomtune.compiler.ir.build import lt
+from loomtune.compiler.ir.intrinsics import WAIT_SCOPES
 from loomtune.compiler.ir.kernel import Kernel
 from loomtune.compiler.ir.stmt import BOUND, PARALLEL, SERIAL, VECTORIZED, perform, seq, when
 from loomtune.compiler.ir.traverse import Rewriter, map_children, walk
@@ -142,6 +143,12 @@ def _has_own_accumulators(loop: For, context: Context) -> bool:
     return all(loop.var in each.variables for each in targets if each.buffer in context.private - inside)
 
 
+def _waits_for_any_block(call: Call) -> bool:
+    if call.op == "wait_until":
+        return WAIT_SCOPES[call.args[3].low] in ("gpu", "sys")
+    return call.op in ("grid_barrier", "nvshmem_wait_until")
+
+
 def handwritten_kernel(context: Context) -> Kernel:
     function = context.function
     if not context.target.is_gpu:
@@ -159,5 +166,5 @@ def handwritten_kernel(context: Context) -> Kernel:
 
     body = Rewriter(on_load=homes.locate).stmt(launch.hardware.stmt(visit(function.body)))
     body, shared_bytes = _arrange_shared(body, context)
-    waits = any(call.op in ("wait_until", "grid_barrier") for call in context.calls)
+    waits = any(map(_waits_for_any_block, context.calls))
     return Kernel("kernel0", launch.block, launch.thread, body, launch.cluster, shared_bytes, is_cooperative=waits)

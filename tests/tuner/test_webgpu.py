@@ -6,8 +6,13 @@ from loomtune.compiler.ir import Allocate, Call, Evaluate, For, If, While
 from loomtune.compiler.ir.traverse import children, walk
 from loomtune.compiler.lower import lower
 from loomtune.compiler.target import WEBGPU
+from loomtune.tuner.engine import Engine
+from loomtune.tuner.records import Task
 from support.allreduce import row_maximum
+from support.operators import column_sum, matmul
+from support.spaces import Subject
 from support.webgpu import device, run_program
+from support.workloads import row_sum, softmax
 
 
 @pytest.mark.parametrize("has_subgroups", [False, True])
@@ -42,6 +47,36 @@ def test_barriers_are_uniform_and_the_result_is_volatile(threads, warp):
     assert not any(each.has_load or kernel.thread in each.variables for conditions in barriers for each in conditions)
     shared = [stmt for stmt in walk(kernel.body) if isinstance(stmt, Allocate) and stmt.buffer.scope == "shared"]
     assert shared[-1].annotations["tirx.volatile"]
+
+
+@pytest.fixture(scope="module")
+def engine():
+    device()
+    with Engine("webgpu", processes=1) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    "text", [row_sum(1, 50001), softmax(9, 300), matmul(40, 72, 36, "float32")], ids=["sum", "softmax", "matmul"]
+)
+def test_tunes(engine, text):
+    trials = []
+    with engine.search(Task(text, trials=2)) as search:
+        while not search.is_done:
+            trials += search.round()
+        assert search.finish().best.candidate[0]["rule"] not in ("plain", "default_schedule")
+    assert [trial.status for trial in trials] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize(
+    "text", [row_sum(1, 50001), softmax(2, 20001), column_sum(5000, 24)], ids=["sum", "softmax", "columns"]
+)
+def test_a_split_reduction_takes_a_second_launch(text):
+    subject = Subject(text, device().info.target._replace(processors=16))
+    program = subject.lowered(next(option for option in subject.options("chain") if option.knobs["parts"] > 1))
+    assert len(program.kernels) > 1
+    result = run_program(program, list(subject.inputs.values()), target=subject.target)[-1]
+    np.testing.assert_allclose(result, subject.expected["y"], atol=1e-4 * abs(result).max())
 
 
 def test_transfers_of_odd_lengths():

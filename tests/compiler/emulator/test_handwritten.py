@@ -1,8 +1,15 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 from loomtune.compiler.emulator import EmulationError, Problem, emulate_pes
 from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import Evaluate, Let
+from loomtune.compiler.ir.builder import Builder
+from loomtune.compiler.ir.construct.device import SPELLINGS, TRANSFERS
+from loomtune.compiler.ir.intrinsics import INTRINSICS, Effect
+from loomtune.compiler.ir.traverse import walk
 from loomtune.compiler.lower import lower
 from loomtune.compiler.script import parse, select_function
 from loomtune.compiler.target import CUDA
@@ -51,6 +58,47 @@ def test_wait_that_never_passes():
 )
 def test_races(name, edit):
     assert problem(CASES[name], edit=edit) is Problem.RACE
+
+
+@pytest.mark.parametrize(
+    ("statement", "needs_all"),
+    [
+        ("T.cuda.grid_sync()", True),
+        ("T.cuda.wait_until(seen, flag.data, seen[0] == 0)", True),
+        ('T.nvshmem.wait_until(flag.data, "eq", 0)', True),
+        ('T.cuda.wait_until(seen, flag.data, seen[0] == 0, scope="cta")', False),
+    ],
+)
+def test_a_grid_that_waits_must_be_resident(statement, needs_all):
+    body = f'seen = T.alloc_local((1,), "uint64")\n{statement}'
+    waiting = case(body, {}, {"flag": np.zeros(1, "uint64")}, blocks=32 * CUDA.processors + 1)
+    with pytest.raises(RefusalError, match="resident at once") if needs_all else nullcontext():
+        run(waiting)
+
+
+def test_the_builder_places_each_statement_intrinsic_once():
+    b = Builder()
+    words, data = b.parameter("words", (8,), "uint64"), b.parameter("data", (8,), "int32")
+    b.device_entry()
+    tag, cursor = b.allocate("tag", (1,), "uint64", "local"), b.allocate("cursor", (1,), "uint32", "local")
+    timer, transfer, signal = (words, tag, cursor, 1), (data, data, 4), (words, 1, "add", 0)
+    arguments = {
+        "cuda.timer_init": (*timer, 0),
+        "cuda.timer_start": (0, *timer, True),
+        "cuda.timer_end": (0, *timer, True),
+        "cuda.timer_finalize": (*timer, True),
+        "cuda.wait_until": (tag, words, lambda word: b.call("LT", word, 1)),
+        "cuda.atomic_add": (data, 1),
+        "cuda.atomic_cas": (data, 0, 1),
+        "nvshmem.signal_op": signal,
+        "nvshmem.wait_until": (words, "ge", 1),
+        **{name: (*transfer, *(signal if "signal" in name else [0])) for name in TRANSFERS.values()},
+    }
+    with_effects = [op for op in SPELLINGS if INTRINSICS[op].effect is Effect.WRITES]
+    for op in with_effects:
+        b.call(SPELLINGS[op], *arguments.get(SPELLINGS[op], ()))
+    placed = [stmt.value.op for stmt in walk(b.finish().body) if isinstance(stmt, Evaluate | Let)]
+    assert placed == with_effects
 
 
 def test_timer_records():
