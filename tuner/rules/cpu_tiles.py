@@ -26,6 +26,7 @@ INLINED, BEFOREHAND, IN_TILE = range(3)
 # Longer sums are cut into parts even on one core, since rounding errors grow with the length of a running sum.
 _LONGEST_CHAIN = 2**13
 _LONGEST_UNROLLED = 32
+_NEAREST_CACHE = 24 * 1024
 
 
 class _TiledRule(CpuRule):
@@ -113,6 +114,9 @@ class _TiledRule(CpuRule):
             partial = schedule.rfactor(part, 0)
             *outer, row, lane = schedule.get_loops(partial)[:6]
             columns = schedule.get_loops(partial)[6:]
+            if knobs.get("streams", 1) > 1:
+                outer[-1], stream = schedule.split(outer[-1], [None, knobs["streams"]])
+                row = schedule.fuse(stream, row)
             if "across" in knobs:
                 *_, part, _, last = schedule.get_loops(stage.handle(schedule))
                 schedule.vectorize(last)
@@ -144,10 +148,16 @@ class RowsRule(_TiledRule):
                 }
                 if (height if jam else 1) * width <= lanes * self.registers // 2:
                     for chunk in self._chunks(knobs, width):
-                        shares = self._tiles(knobs) * (
-                            ceil_div(self.sizes.points(anchor.columns), chunk) if chunk else 1
-                        )
-                        yield from self.with_threads({**knobs, "chunk": chunk}, self._cycles(knobs, run), shares)
+                        yield from self._in_chunks({**knobs, "chunk": chunk}, run)
+
+    def _in_chunks(self, knobs: Knobs, run: int) -> Iterator[tuple[Knobs, float]]:
+        """A core fetches several streams from memory faster than one, so a lone row's parts may advance together."""
+        parts = ceil_div(self.sizes.points(self.group.anchor.columns), knobs["chunk"]) if knobs["chunk"] else 1
+        for streams in (1, 2, 4) if knobs["height"] == 1 else (1,):
+            fits = streams * knobs["width"] <= self.lanes * self.registers // 2
+            if streams == 1 or (fits and parts >= streams * self.target.processors):
+                shares, waste = self._tiles(knobs) * ceil_div(parts, streams), 1 - 0.05 * log2(streams)
+                yield from self.with_threads({**knobs, "streams": streams}, self._cycles(knobs, run), shares, waste)
 
     def _prologue_choices(self) -> Sequence[int]:
         return (INLINED, BEFOREHAND) if self.group.prologues else (INLINED,)
@@ -166,7 +176,9 @@ class RowsRule(_TiledRule):
             )
             each += trips * max(vectors * (moving + stage.work / 2) + 0.5 / together, 4 / together * stage.is_reduction)
             each += stage.is_reduction * (vectors + log2(width) * (8 if height == 1 else 4))
-        return each * self._tiles(knobs) * height
+        # Later passes are quickest while the tile is still in the nearest cache.
+        is_evicted = self._passes[1:] and height > 1 and 8 * height * self.sizes.points(anchor.columns) > _NEAREST_CACHE
+        return each * self._tiles(knobs) * height * (1.5 if is_evicted else 1)
 
     def _inner(self, schedule: Schedule, member: Member, loops: Sequence[LoopHandle], knobs: Knobs) -> LoopHandle:
         row, unit, *columns = loops
@@ -174,7 +186,7 @@ class RowsRule(_TiledRule):
             schedule.vectorize(schedule.fuse(row, unit))
             return row
         columns[-1], lane = schedule.split(columns[-1], [None, knobs["width"]])
-        if knobs["jam"]:
+        if knobs["jam"] or knobs["streams"] > 1:
             schedule.reorder(unit, *columns, row)
             schedule.unroll(row)
         schedule.vectorize(lane)
