@@ -147,7 +147,10 @@ class Search:
                     strategy.observe(point, trial.latency_us)
                 if trial.digest:
                     pipeline.remember(trial.digest, Measurement(trial.status, trial.reason, trial.latency_us))
-        pipeline.best_us = next((trial.latency_us for trial in self._ranked()), None)
+        for best in self._ranked()[:1]:
+            pipeline.best_us = best.latency_us
+            # It is likely to be a finalist, and by then there may be no time to compile it.
+            pipeline.rebuild(best)
         self._strategy = strategy
         return strategy
 
@@ -289,7 +292,7 @@ class Search:
         odd = pipeline.ask("setup", {name: size // 4 * 2 + 3 for name, size in sizes.items()}) if sizes else None
         builts: dict[int, Built] = {}
         verdicts: dict[int, Measurement] = {}
-        for place, future in enumerate([pipeline.rebuild(trial.candidate, trial.schedule) for trial in group]):
+        for place, future in enumerate([pipeline.rebuild(trial) for trial in group]):
             try:
                 builts[place] = self._await(future, cancelled)
             except _CancelledError:
@@ -313,7 +316,10 @@ class Search:
             while waiting:
                 limit = _CLOSE_SECOND * (waiting[0].latency_us or 0)
                 group = [trial for trial in waiting[:_FINALISTS] if (trial.latency_us or 0) <= limit]
-                waiting, judged = waiting[len(group) :], self._final_round(group, cancelled)
+                if self._task.seconds is not None:
+                    group = [group[0], *filter(self.pipeline.is_at_hand, group[1:])]
+                waiting = [trial for trial in waiting if trial not in group]
+                judged = self._final_round(group, cancelled)
                 finalists += [trial for trial, _ in judged]
                 if passed := [pair for pair in judged if pair[0].status == OK]:
                     best, built = min(passed, key=lambda pair: pair[0].latency_us or math.inf)

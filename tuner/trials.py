@@ -6,7 +6,7 @@ import queue
 import statistics
 import threading
 import time
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,14 +18,14 @@ from loomtune.tuner.checking import station
 from loomtune.tuner.checking.setup import Setup
 from loomtune.tuner.checking.station import Measurement
 from loomtune.tuner.children import Child, ChildTimeoutError
-from loomtune.tuner.records import BUILD_FAILED, CRASHED, OK, REFUSED, TIMEOUT, WRONG, Choice, Task
+from loomtune.tuner.records import BUILD_FAILED, CRASHED, OK, REFUSED, TIMEOUT, WRONG, Choice, Task, Trial
 
 if TYPE_CHECKING:
     from loomtune.tuner.engine import Engine
 
 # A build is given up after this long or, once something works, after this many times the usual build.
 _BUILD_SECONDS, _SHORTEST_BUILD_LIMIT, _SLOW_BUILD = 120.0, 5.0, 10
-_BINARIES_KEPT = 32
+_BINARIES_KEPT = 16
 # Each crash or hang costs a new device process. Rules are given up after this many, if none of their kernels ran.
 _MOST_DEATHS = 3
 _USERS_RULES = (candidates.TRACE, candidates.CONSTANTS)
@@ -63,7 +63,9 @@ class Pipeline:
         }
         self._lock = threading.Lock()
         self._by_digest: dict[str, Future[Measurement]] = {}
-        self._binaries: OrderedDict[str, Built] = OrderedDict()
+        # The fastest kernels with their latencies, and the rebuilds that have been asked for.
+        self._binaries: dict[str, tuple[float, Built]] = {}
+        self._rebuilds: dict[str, Future[Built]] = {}
         self._builds: set[Future[Any]] = set()
         self._compiling: set[Child] = set()
         self._has_reference = task.reference is not None
@@ -190,21 +192,27 @@ class Pipeline:
         if measurement.status == OK and (latency := measurement.latency_us):
             self._survivors.add(rules)
             self.best_us = min(self.best_us or latency, latency)
-            if latency < 1.15 * self.best_us:
-                self._binaries[built.digest] = built
-                if len(self._binaries) > _BINARIES_KEPT:
-                    self._binaries.popitem(last=False)
+            self._binaries[built.digest] = latency, built
+            if len(self._binaries) > _BINARIES_KEPT:
+                del self._binaries[max(self._binaries, key=lambda digest: self._binaries[digest][0])]
         outcome.set_result(measurement)
 
-    def rebuild(self, candidate: list[Choice], schedule: str) -> Future[Built]:
+    def is_at_hand(self, trial: Trial) -> bool:
+        """Whether `rebuild` would start no compiler."""
+        return trial.digest in self._binaries or trial.key in self._rebuilds
+
+    def rebuild(self, trial: Trial) -> Future[Built]:
         """The kernel that the stored trace gives. It is compiled again only if that is not a kept one."""
 
         def replay() -> Built:
-            draft: Built = self._ask("replay", candidate, schedule)
-            kept = self._binaries.get(draft.digest)
-            return kept or self._engine.pool.call(compile_draft, draft, self._target, timeout=_BUILD_SECONDS)
+            draft: Built = self._ask("replay", trial.candidate, trial.schedule)
+            if kept := self._binaries.get(draft.digest):
+                return kept[1]
+            return self._engine.pool.call(compile_draft, draft, self._target, timeout=_BUILD_SECONDS)
 
-        return self._on_builder(replay)
+        if trial.key not in self._rebuilds:
+            self._rebuilds[trial.key] = self._on_builder(replay)
+        return self._rebuilds[trial.key]
 
     def on_device(self, function: Callable[..., Any], *args: Any, setup: Future[Setup] | None = None) -> Future[Any]:
         """Calls a function of the station, prepared for the task or for another setup."""

@@ -53,7 +53,7 @@ def _spread(schedule: Schedule, stage: Stage, target: Target, sizes: Sizes, thre
             tiled = [product.left[-1], product.right[-1]]
             others = [axis for axis in stage.spatial if axis not in tiled]
             rest, left, right, *reducing = stage.arrange(schedule, others, *([x] for x in (*tiled, *stage.reduced)))
-            (top, row), (side, column) = (schedule.split(loop, [None, 2 * _TILE]) for loop in (left, right))
+            (top, row), (side, column) = schedule.split(left, [None, _TILE]), schedule.split(right, [None, 2 * _TILE])
             schedule.reorder(top, side, *reducing, row, column)
             schedule.parallel(schedule.fuse(rest, top, side))
             schedule.unroll(row)
