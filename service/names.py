@@ -2,49 +2,64 @@
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from loomtune.compiler import script
+from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir.key import block_names
 from loomtune.compiler.ir.stmt import Function
 
 
 def translate(schedules: Sequence[str], source_text: str, target_text: str) -> list[str]:
     source, target = (script.select_function(script.parse(text), None) for text in (source_text, target_text))
-    return [_translate(schedule, source, target) for schedule in schedules]
+    if _names(source) == _names(target):
+        return list(schedules)
+    translated = {schedule: _translate(schedule, source, target) for schedule in set(schedules)}
+    return [translated[schedule] for schedule in schedules]
 
 
-def _matched(source: Function, target: Function) -> dict[str, str]:
-    return dict(zip(block_names(source), block_names(target), strict=True))
+def _names(function: Function) -> list[str]:
+    """All that a trace can mention: a primitive names the blocks that it makes after blocks and buffers."""
+    return [
+        *block_names(function),
+        *(each.name for each in (*function.params, *function.temporaries, *function.symbols)),
+    ]
 
 
 def _translate(schedule: str, source: Function, target: Function) -> str:
-    """A stored trace has one instruction on each line, and only lookups and `work_on` hold names."""
-    from loomtune.compiler.schedule import apply_trace
+    """In a stored trace only lookups hold names, and at every step the two functions' blocks correspond in order."""
+    places: list[int | None] = []
 
-    lines, done = schedule.split("\n"), list[str]()
-    for line in lines:
-        tree = ast.parse(line)
-        texts = _names_in(tree)
-        if "block" in texts:
-            # A primitive names the blocks that it makes after blocks and buffers, so both are brought to this point.
-            before, after = "\n".join(lines[: len(done)]), "\n".join(done)
-            pair = (apply_trace(source, before).function, apply_trace(target, after).function) if done else None
-            name = str(texts["block"].value)
-            texts["block"].value = _matched(*pair or (source, target)).get(name, name)
-        if "function" in texts:
-            texts["function"].value = target.name
-        done.append(ast.unparse(tree) if texts else line)
-    return "\n".join(done)
+    def note(name: str, blocks: list[str]) -> str:
+        places.append(blocks.index(name) if name in blocks else None)
+        return name
+
+    def rename(name: str, blocks: list[str]) -> str:
+        return name if (place := places.pop(0)) is None else blocks[place]
+
+    symbols = [symbol.name for symbol in source.symbols]
+    try:
+        _replay(schedule, source, symbols, note)
+        return _replay(schedule, target, symbols, rename)
+    except RefusalError:
+        # An older compiler's trace that this one refuses under any names. Its job and record can still be read.
+        return schedule
 
 
-def _names_in(tree: ast.AST) -> dict[str, ast.Constant]:
-    roles = {"get_block": ("block", "function"), "get_sblock": ("block", "function"), "work_on": ("function",)}
-    keywords = {"name": "block", "func_name": "function"}
-    for call in ast.walk(tree):
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr in roles:
-            given = dict(zip(roles[call.func.attr], call.args, strict=False))
-            given |= {keywords[each.arg]: each.value for each in call.keywords if each.arg in keywords}
-            return {role: node for role, node in given.items() if isinstance(node, ast.Constant) and node.value}
-    return {}
+def _replay(text: str, function: Function, symbols: Sequence[str], look_up: Callable[[str, list[str]], str]) -> str:
+    from loomtune.compiler.schedule.read_python import read_python
+    from loomtune.compiler.schedule.schedule import Schedule
+    from loomtune.compiler.schedule.trace import PRIMITIVES
+
+    sch = Schedule(function)
+
+    def call(name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        if name in ("get_sblock", "get_block"):
+            return sch.get_sblock(look_up(args[0] if args else keywords["name"], block_names(sch.function)))
+        if name not in PRIMITIVES:
+            raise RefusalError(f"there is no primitive named {name!r}")
+        return PRIMITIVES[name].call(sch, *args, **keywords)
+
+    read_python(text, call, dict(zip(symbols, function.symbols, strict=True)).get)
+    return sch.trace.as_python()

@@ -21,3 +21,8 @@ def test_blocks_made_by_primitives_are_translated_too():
     scheduled = apply_trace(source, TRACE)
     [translated] = translate([scheduled.trace.as_python()], *texts)
     assert workload_key(apply_trace(target, translated).function) == workload_key(scheduled.function)
+
+
+def test_a_trace_that_no_longer_replays_is_left_as_it_is():
+    retired = 'b0 = sch.get_sblock("B")\nsch.retired(b0)\n'
+    assert translate([retired, ""], row_sum(), row_sum(block="C")) == [retired, ""]
