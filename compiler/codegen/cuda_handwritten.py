@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from loomtune.compiler.codegen.clike import STORAGE_TYPES, CLikePrinter
+from loomtune.compiler.codegen.clike import STORAGE_TYPES, CLikePrinter, value_type
 from loomtune.compiler.ir import Call, Expr, Load, timers
 from loomtune.compiler.ir.dtypes import BITS
 from loomtune.compiler.ir.intrinsics import INTRINSICS, SIGNAL_COMPARISONS, SIGNAL_OPERATIONS, WAIT_SCOPES
@@ -61,6 +61,12 @@ def _atomic_cas(printer: CLikePrinter, call: Call) -> str:
     word = _WORDS[BITS[call.dtype]]
     pointer, expected, value = map(printer.expr, call.args)
     return f"(({STORAGE_TYPES[call.dtype]})atomicCAS(({word} *){pointer}, ({word}){expected}, ({word}){value}))"
+
+
+def _shuffle(printer: CLikePrinter, call: Call) -> str:
+    value, number = map(printer.expr, call.args)
+    form = call.op.removeprefix("shuffle").removesuffix("_index")
+    return f"(({value_type(call)})__shfl{form}_sync(~0u, +{value}, (int){number}))"
 
 
 def _wait_until(printer: CLikePrinter, call: Call) -> str:
@@ -127,6 +133,7 @@ def _nvshmem(printer: CLikePrinter, call: Call) -> str:
 HANDWRITTEN: dict[str, Callable[[CLikePrinter, Call], str]] = {
     "grid_barrier": _grid_barrier,
     "atomic_cas": _atomic_cas,
+    **dict.fromkeys(("shuffle_index", "shuffle_down", "shuffle_up"), _shuffle),
     "wait_until": _wait_until,
     "timer_init": _timer_init,
     **dict.fromkeys(("timer_start", "timer_end", "timer_finalize"), _timer_record),

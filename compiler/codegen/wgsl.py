@@ -34,11 +34,12 @@ from loomtune.compiler.ir import (
     Store,
     While,
 )
+from loomtune.compiler.ir.build import cast
 from loomtune.compiler.ir.intrinsics import INTRINSICS, Effect
 from loomtune.compiler.ir.kernel import Kernel, Program
 from loomtune.compiler.ir.stmt import UNROLLED, VECTORIZED, statements
 from loomtune.compiler.ir.traverse import Rewriter, buffers_written, nodes
-from loomtune.compiler.target import Target
+from loomtune.compiler.target import WARP, Target
 
 # A dispatch has at most this many workgroups along an axis, so a larger grid is folded into rows.
 LONGEST_ROW = 65535
@@ -115,6 +116,17 @@ def _size(stmt: Stmt) -> int:
         return _size(stmt.then) + _size(stmt.otherwise)
     parts = statements(stmt)
     return 1 if parts == (stmt,) else sum(map(_size, parts))
+
+
+def _folded(index: Expr) -> Expr:
+    """A shift of constants, which unrolling leaves in a shuffle's mask, as its value."""
+    if isinstance(index, Call) and index.op == "cast" and (inner := _folded(index.args[0])) is not index.args[0]:
+        return cast(inner, index.dtype)
+    if isinstance(index, Call) and index.op.startswith("shift_") and all(isinstance(arg, Const) for arg in index.args):
+        number, by = (arg.low for arg in index.args)
+        if 0 <= by < 32:
+            return Const(number << by if index.op == "shift_left" else number >> by, index.dtype)
+    return index
 
 
 def _is_harmless(expr: Expr) -> bool:
@@ -298,12 +310,13 @@ class _Printer:
 
     def _effect(self, call: Call) -> Value:
         if call.op == "shuffle_xor":
-            if self._lanes == 1 or call.args[1].low >= self._lanes:
+            mask = _folded(call.args[1])
+            if self._lanes < WARP and not 0 <= mask.low <= mask.high < self._lanes - (self._lanes == 1):
                 raise RefusalError(
-                    f"a shuffle reaches past this adapter's subgroups of {self._lanes}", code="unsupported"
+                    f"a shuffle may reach past this adapter's subgroups of {self._lanes}", code="unsupported"
                 )
-            value, mask = map(self._expr, call.args)
-            return self._let(self._shuffled(value, mask.to("u32")), value.kind)
+            value = self._expr(call.args[0])
+            return self._let(self._shuffled(value, self._expr(mask % WARP).to("u32")), value.kind)
         if call.op in ATOMICS:
             return self._atomic(call)
         if call.op == "barrier":

@@ -6,6 +6,7 @@ operand arrives as a generator function too, and an address as a `Pointer`.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -83,11 +84,24 @@ def _fence(thread: Thread) -> None:
     thread.fence()
 
 
+_SOURCE_LANES: dict[str, Callable[[int, int], int]] = {
+    "shuffle_xor": operator.xor,
+    "shuffle_index": lambda _, lane: lane,
+    "shuffle_down": operator.add,
+    "shuffle_up": operator.sub,
+}
+
+
 @model("shuffle_xor")
-def _shuffle_xor(thread: Thread, value: Any, mask: int) -> Steps[Any]:
+@model("shuffle_index")
+@model("shuffle_down")
+@model("shuffle_up")
+def _shuffle(thread: Thread, value: Any, number: int) -> Steps[Any]:
+    source = _SOURCE_LANES[thread.site.call.op]
     values: list[Any] = yield from thread.gather(thread.warp, value, list)
-    lane = (thread.index - thread.warp.threads[0].index) ^ mask
-    if not 0 <= lane < len(values):
+    if not 0 <= (lane := source(thread.index - thread.warp.threads[0].index, number % WARP)) < WARP:
+        return value
+    if lane >= len(values):
         raise EmulationError(Problem.DIVERGENCE, f"{thread} shuffles from lane {lane}, which its warp does not have")
     return values[lane]
 

@@ -120,6 +120,9 @@ register("mma", 3, VOID, Effect.WRITES)
 
 # What hand-written kernels add. Every pointer is `address_of(load)`; counts, numbers and options are indices.
 register("grid_barrier", 0, VOID, Effect.WRITES)
+# (value, number): the value held by that lane, or by the one so many above or below ours; past the warp's end, our own.
+# As in `shuffle_xor`, only the number's low five bits count.
+register("shuffle_index shuffle_down shuffle_up", 2, LIKE_FIRST, Effect.OBSERVES)
 # (address, expected, value): relaxed, and gives the old value.
 register("atomic_cas", 3, LIKE_LAST, Effect.WRITES)
 # (local address, global address, predicate, scope, backoff): copies the global word to the local one until the

@@ -10,7 +10,7 @@ from loomtune.compiler.ir.build import lt
 from loomtune.compiler.ir.intrinsics import WAIT_SCOPES
 from loomtune.compiler.ir.kernel import Kernel
 from loomtune.compiler.ir.stmt import BOUND, PARALLEL, SERIAL, VECTORIZED, perform, seq, when
-from loomtune.compiler.ir.traverse import Rewriter, map_children, walk
+from loomtune.compiler.ir.traverse import Rewriter, loads, map_children, walk
 from loomtune.compiler.lower.allreduce import AllReducer
 from loomtune.compiler.lower.barriers import BARRIER, insert_barriers
 from loomtune.compiler.lower.context import Context
@@ -143,6 +143,15 @@ def _has_own_accumulators(loop: For, context: Context) -> bool:
     return all(loop.var in each.variables for each in targets if each.buffer in context.private - inside)
 
 
+def _with_wide_accesses(stmt: Stmt, most_bytes: int) -> Stmt:
+    """Nothing has shown a hand-written loop's lanes to be independent, so this takes one store that reads elsewhere."""
+    if isinstance(stmt, For) and stmt.kind == VECTORIZED and isinstance(store := stmt.body, Store):
+        is_pure = store.value.is_pure and not store.target.args[0].has_load and store.target.is_pure
+        if is_pure and all(load.buffer is not store.target.buffer for load in loads(store.value)):
+            return finish_leaves(vectorize(stmt.around(Block(store.target.buffer.name, (), store)), most_bytes, False))
+    return map_children(stmt, lambda child: _with_wide_accesses(child, most_bytes))
+
+
 def _waits_for_any_block(call: Call) -> bool:
     if call.op == "wait_until":
         return WAIT_SCOPES[call.args[3].low] in ("gpu", "sys")
@@ -165,6 +174,6 @@ def handwritten_kernel(context: Context) -> Kernel:
         return map_children(stmt, visit)
 
     body = Rewriter(on_load=homes.locate).stmt(launch.hardware.stmt(visit(function.body)))
-    body, shared_bytes = _arrange_shared(body, context)
+    body, shared_bytes = _arrange_shared(_with_wide_accesses(body, context.target.vector_bytes), context)
     waits = any(map(_waits_for_any_block, context.calls))
     return Kernel("kernel0", launch.block, launch.thread, body, launch.cluster, shared_bytes, is_cooperative=waits)

@@ -185,7 +185,7 @@ class ExprPrinter:
             # TVM 0.27 takes a predicate that is a call only as a function.
             predicate = f"lambda {self.names.declare(Var('seen'))}: {spelled[2]}"
             return [destination, spelled[1], predicate, f"scope={spelled[3]}", f"backoff_ns={spelled[4]}"]
-        return ["T.uint32(0xFFFFFFFF)", *spelled, "32", "32"] if op == "shuffle_xor" else spelled
+        return ["T.uint32(0xFFFFFFFF)", *spelled, "32", "32"] if op.startswith("shuffle_") else spelled
 
     def _to_index(self, cast: Call) -> str:
         source, outer = cast.args[0], self._in_subscript

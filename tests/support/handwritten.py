@@ -89,6 +89,25 @@ def lock(dtype):
     return case(body, {}, {"mutex": np.zeros(1, dtype), "total": np.array([45], "int32")}, 10)
 
 
+def shuffles():
+    body = """
+        held = T.alloc_local((4,), "float32")
+        for j in T.vectorized(4):
+            held[j] = x[tx * 4 + j]
+        total = held[0] + held[1] + held[2] + held[3]
+        y[0, tx] = T.tvm_warp_shuffle(0xFFFFFFFF, total, 37 - tx, 32, 32)
+        y[1, tx] = T.tvm_warp_shuffle_down(0xFFFFFFFF, total, 3, 32, 32)
+        y[2, tx] = T.tvm_warp_shuffle_up(0xFFFFFFFF, total, 3, 32, 32)
+        for step in T.unroll(5):
+            total += T.tvm_warp_shuffle_xor(0xFFFFFFFF, total, 16 >> step, 32, 32)
+        y[3, tx] = total
+    """
+    x, lane = np.arange(128, dtype="float32"), np.arange(32)
+    totals = x.reshape(32, 4).sum(1)
+    sources = [(37 - lane) % 32, np.where(lane < 29, lane + 3, lane), np.where(lane >= 3, lane - 3, lane)]
+    return case(body, {"x": x}, {"y": np.vstack([totals[sources], np.full(32, x.sum())])}, 1, 32)
+
+
 def timed(words=1 + 4 * 5):
     body = """
         tag = T.alloc_local((1,), "uint64")
@@ -154,6 +173,7 @@ CASES = {
     "grid-barrier": grid_barriers(),
     "lock-int32": lock("int32"),
     "lock-uint64": lock("uint64"),
+    "shuffles": shuffles(),
     "timers": timed(),
     "nvshmem": ring(_VECTOR, _VECTOR),
 }

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.script import parse, select_function
+from loomtune.compiler.ir.key import workload_key
+from loomtune.compiler.script import parse, print_function, select_function
 from loomtune.compiler.target import CUDA
-from loomtune.tuner import build, devices, nvshmem
+from loomtune.tuner import build, nvshmem
 from loomtune.tuner.timeline import records
 from support.handwritten import CASES
+from support.workloads import needs_card
 
-needs_card = pytest.mark.skipif(not devices.count("cuda"), reason="no CUDA card")
 _RUN = "from loomtune.service.cli import main; main()"
 
 
@@ -43,6 +44,16 @@ def test_nvshmem_constants_are_symbolic():
     source = draft("nvshmem").source
     for name in ("CMP_GE", "CMP_LE", "CMP_EQ", "SIGNAL_SET", "SIGNAL_ADD"):
         assert f"NVSHMEM_{name}" in source
+
+
+def test_a_vectorized_load_is_one_access():
+    assert "const uint4 *" in draft("shuffles").source
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_printing_keeps_the_kernel(name):
+    function = select_function(parse(CASES[name].text), None)
+    assert workload_key(select_function(parse(print_function(function)), None)) == workload_key(function)
 
 
 def test_backoff_is_optional():

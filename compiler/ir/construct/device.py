@@ -154,12 +154,12 @@ def _storage_sync(scope: object, is_load: object = False, num_blocks: object = -
     return build.call(("barrier", "barrier", "warp_barrier", "grid_barrier")[choice.low])
 
 
-def _shuffle_xor(mask: object, value: object, lane_mask: object, width: object = 32, warp_size: object = 32) -> Expr:
+def _shuffle(op: str, /, mask: object, value: object, lane: object, width: object = 32, warp_size: object = 32) -> Expr:
     if (integer(mask, "the mask") % 2**32, integer(width, "the width")) != (2**32 - 1, 32):
         raise RefusalError("a shuffle takes the whole warp: its mask must be 0xFFFFFFFF and its width 32")
     source = scalar(value)
     typed = source if isinstance(source, Expr) and source.dtype != "index" else convert(source, "int32")
-    return build.call("shuffle_xor", typed, _number(lane_mask, "the lane mask", 32))
+    return build.call(op, typed, as_index(lane))
 
 
 def _plain(op: str, /) -> Expr:
@@ -191,7 +191,8 @@ _CONSTRUCTORS: dict[str, tuple[str, Callable[..., Expr]]] = {
     "wait_until": ("cuda.wait_until", _wait_until),
     "nvshmem_signal": ("nvshmem.signal_op", _signal_op),
     "nvshmem_wait_until": ("nvshmem.wait_until", _signal_wait),
-    "shuffle_xor": ("tvm_warp_shuffle_xor", _shuffle_xor),
+    "shuffle_index": ("tvm_warp_shuffle", partial(_shuffle, "shuffle_index")),
+    **{op: (f"tvm_warp_{op}", partial(_shuffle, op)) for op in ("shuffle_xor", "shuffle_down", "shuffle_up")},
 }
 SPELLINGS = {op: name for op, (name, _) in _CONSTRUCTORS.items()}
 DEVICE_CALLS: dict[str, Callable[..., Expr]] = {**dict(_CONSTRUCTORS.values()), "tvm_storage_sync": _storage_sync}
