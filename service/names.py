@@ -21,10 +21,8 @@ def translate(schedules: Sequence[str], source_text: str, target_text: str) -> l
 
 def _names(function: Function) -> list[str]:
     """All that a trace can mention: a primitive names the blocks that it makes after blocks and buffers."""
-    return [
-        *block_names(function),
-        *(each.name for each in (*function.params, *function.temporaries, *function.symbols)),
-    ]
+    buffers = [buffer.name for buffer in (*function.params, *function.temporaries)]
+    return [*block_names(function), *buffers, *(symbol.name for symbol in function.symbols)]
 
 
 def _translate(schedule: str, source: Function, target: Function) -> str:

@@ -37,7 +37,8 @@ class Children:
 
     def compute(self, function: Callable[..., _Result], /, *arguments: Any) -> _Result:
         try:
-            return self._pool.call(_within, self._memory_bytes, function, *arguments, timeout=self._timeout)
+            result: _Result = self._pool.call(_within, self._memory_bytes, function, *arguments, timeout=self._timeout)
+            return result
         except MemoryError:
             raise past_limit(f"reading this took more than {self._memory_bytes:,} bytes", "max_parse_bytes") from None
         except ChildTimeoutError:

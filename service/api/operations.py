@@ -37,16 +37,19 @@ class Metrics(Collector):
         waits = GaugeMetricFamily("loomtune_longest_wait_seconds", "Age of the oldest queued search", labels=["target"])
         members = GaugeMetricFamily("loomtune_workers", "Workers", labels=["target", "device", "status"])
         kinds = searches.c["target", "status"]
-        totals = (sa.func.count(), sa.func.sum(searches.c.trial_count), Now() - sa.func.min(searches.c.created_at))
+        age = (Now() - sa.func.min(searches.c.created_at)).label("age")
+        totals = sa.select(
+            *kinds, sa.func.count().label("number"), sa.func.sum(searches.c.trial_count).label("made"), age
+        )
         states = sa.select(*platforms.c["target", "device"], fleet.STATUS).join(workers).where(~workers.c.is_private)
         listed = states.subquery()
         with self._database.read() as connection:
             stored = 0
-            for target, status, count, made, age in connection.execute(sa.select(*kinds, *totals).group_by(*kinds)):
-                counts.add_metric([target, status], count)
-                stored += made
-                if status == "queued":
-                    waits.add_metric([target], age)
+            for row in connection.execute(totals.group_by(*kinds)):
+                counts.add_metric([row.target, row.status], row.number)
+                stored += row.made
+                if row.status == "queued":
+                    waits.add_metric([row.target], row.age)
             trials.add_metric([], stored)
             for *labels, count in connection.execute(sa.select(listed, sa.func.count()).group_by(*listed.c)):
                 members.add_metric(labels, count)

@@ -111,10 +111,10 @@ class Claim:
     def _best(self, trial: Trial | None) -> dict[str, Any]:
         if trial is None:
             return {"latency_us": None, "schedule": None, "constants": None, "is_record": False}
-        best = {"latency_us": trial.latency_us, "schedule": trial.schedule, "constants": {}, "is_record": True}
+        best = {"latency_us": trial.latency_us, "schedule": trial.schedule, "is_record": True}
         options = self.row.options
         if "constants" not in options:
-            return best
+            return best | {"constants": {}}
         from loomtune.service.intake import variant_script
 
         constants = {name: trial.candidate[0]["knobs"][name] for name in options["constants"]}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -59,13 +59,13 @@ class Signals:
         engine = self._database.engine
         hear = self._poll_sqlite if self._database.is_sqlite else self._hear_postgres
         while not self._closed.is_set():
-            with (
-                suppress(sa.exc.SQLAlchemyError, engine.dialect.loaded_dbapi.Error),
-                closing(engine.raw_connection()) as pooled,
-            ):
-                connection = pooled.driver_connection
-                pooled.detach()
-                hear(connection)
+            with suppress(sa.exc.SQLAlchemyError, engine.dialect.loaded_dbapi.Error):
+                pooled = engine.raw_connection()
+                try:
+                    hear(pooled.driver_connection)
+                finally:
+                    # Handing it back would try a rollback, and log a traceback where the connection is lost.
+                    pooled.invalidate()
             self._closed.wait(_RETRY_SECONDS)
 
     def _poll_sqlite(self, connection: Any) -> None:
