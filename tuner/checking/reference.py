@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from loomtune.compiler.ir import (
@@ -64,13 +64,14 @@ def _allowances(count: int, dtype: str, is_whole: bool) -> tuple[float, float]:
 class _Rewrite:
     """One pass. A buffer found to carry an error joins `inexact`, and a pass that finds none new is the last."""
 
-    def __init__(self, function: Function, wide: str, inexact: set[Buffer]) -> None:
+    def __init__(self, function: Function, wide: str, inexact: set[Buffer], fractional: Collection[str]) -> None:
         self._function = function
         self._inexact = inexact
-        self._analysis = Analysis(wide, self._load)
+        self._fractional = fractional
+        self._regime = Buffer("is_discrete", (1,), "int32")
+        self._analysis = Analysis(wide, self._load, eq(self._regime[0], 1))
         self._written = set(buffers_written(function.body))
         self._overwritten = overwritten(function)
-        self._regime = Buffer("is_discrete", (1,), "int32")
         self._values: dict[Buffer, Buffer] = {}
         self._errors: dict[Buffer, Buffer] = {}
         self._allocated: set[Buffer] = set()
@@ -105,7 +106,8 @@ class _Rewrite:
             rewriter = Rewriter(axes)
             return Bounded(rewriter.expr(result.value), result.error and rewriter.expr(result.error), result.is_whole)
         if buffer in self._function.params and buffer not in self._written:
-            return Bounded(cast(Load(buffer, indices), analysis.widened(buffer.dtype)), None, True)
+            is_whole = buffer.name not in self._fractional
+            return Bounded(cast(Load(buffer, indices), analysis.widened(buffer.dtype)), None, is_whole)
         value = Load(self._value_of(buffer), indices)
         error: Expr | None = Load(self._error_of(buffer), indices) if buffer in self._inexact else None
         if buffer in self._large_sums:
@@ -246,7 +248,7 @@ class _Rewrite:
 
     def _copy_in(self, param: Buffer) -> Stmt:
         loops, axes, indices = self._over(param)
-        body = self._store(param, indices, Bounded(Load(param, indices), None, True))
+        body = self._store(param, indices, Bounded(Load(param, indices), None, param.name not in self._fractional))
         return nest(loops, Block(self._name(), axes, body))
 
     def _interval(self, param: Buffer, low: Buffer, high: Buffer) -> Stmt:
@@ -300,11 +302,14 @@ def _iterations(root: Stmt) -> int:
     return max((math.prod(axis.var.high + 1 for axis in block.axes) for block in blocks), default=0)
 
 
-def reference_of(function: Function, wide: str = "float64") -> Reference:
-    """The function must have static shapes. Its loop kinds, scopes and annotations are dropped."""
+def reference_of(function: Function, wide: str = "float64", fractional: Collection[str] = ()) -> Reference:
+    """The function must have static shapes. Its loop kinds, scopes and annotations are dropped.
+
+    `fractional` names the parameters that hold fractions even when the others hold whole numbers.
+    """
     inexact: set[Buffer] = set()
     while True:
         before = len(inexact)
-        reference = _Rewrite(function, wide, inexact).reference()
+        reference = _Rewrite(function, wide, inexact, fractional).reference()
         if len(inexact) == before:
             return reference

@@ -49,10 +49,11 @@ def unit_error(dtype: str) -> float:
 
 
 class Analysis:
-    """`on_load` receives a load as written and its subscripts as analysed."""
+    """`on_load` receives a load as written and its subscripts as analysed. `is_discrete`: the inputs are whole."""
 
-    def __init__(self, wide: str, on_load: Callable[[Load, tuple[Expr, ...]], Bounded]) -> None:
+    def __init__(self, wide: str, on_load: Callable[[Load, tuple[Expr, ...]], Bounded], is_discrete: Expr) -> None:
         self.wide = wide
+        self._is_discrete = is_discrete
         self._on_load = on_load
         self._done: dict[Expr, Bounded] = {}
 
@@ -78,6 +79,13 @@ class Analysis:
         if BITS[dtype] == BITS[self.wide]:
             return error
         return self.choose(le(size, highest(dtype) * (1 - 2 * unit_error(dtype))), error, UNBOUNDED)
+
+    def _rounding_of(self, args: Sequence[Bounded], size: Expr, dtype: str) -> Expr:
+        """Half types hold small whole numbers exactly. Without this, each term of a long sum would hide a little."""
+        if dtype not in HALVES or not all(arg.is_whole for arg in args):
+            return self.rounding(size, dtype)
+        is_exact = call("and", self._is_discrete, le(size, 1 / ROUNDOFF[dtype]))
+        return self.choose(is_exact, size * ROUNDOFF["float32"], self.rounding(size, dtype))
 
     def beyond(self, op: str, value: Bounded) -> Expr:
         """How far towards a maximum or minimum a value may lie. A mask's huge constant has no error worth counting."""
@@ -149,8 +157,10 @@ class Analysis:
         if op in ("add", "sub"):
             # A kernel may scale the operands before it adds them, so the error follows their size, not the result's.
             size = magnitude(args[0].value) + magnitude(args[1].value)
-            return total(self._carried(op, args, value), self.rounding(size, dtype))
-        if op in ("mul", "div"):
+            return total(self._carried(op, args, value), self._rounding_of(args, size, dtype))
+        if op == "mul":
+            return total(self._carried(op, args, value), self._rounding_of(args, magnitude(value), dtype))
+        if op == "div":
             return total(self._carried(op, args, value), self.rounding(magnitude(value), dtype))
         if op in ("reinterpret", "nextafter"):
             return self._unless_exact(args)
@@ -196,7 +206,7 @@ class Analysis:
     def _error_of_cast(self, source: Bounded, before: str, after: str, value: Expr) -> Expr | None:
         if after in FLOATS:
             is_exact = BITS[after] > BITS[before] if before in FLOATS else self._fits(source.value, after)
-            return source.error if is_exact else total(source.error, self.rounding(magnitude(value), after))
+            return total(source.error, None if is_exact else self._rounding_of([source], magnitude(value), after))
         if after == BOOL:
             return self._doubt("ne", (source, Bounded(Const(0, source.value.dtype))))
         if before not in FLOATS and source.error is None:

@@ -146,7 +146,8 @@ def set_up(
     patterns += [Pattern.POSITIVE] if operations & _NEED_POSITIVE else []
     oracle, arguments = reference, None
     if not reference.is_handwritten:
-        oracle, arguments = reference_of(reference, "float32" if target.kind == "webgpu" else "float64")
+        fractional = [name for name, values in initial.items() if any(value % 1 for value in values)]
+        oracle, arguments = reference_of(reference, "float32" if target.kind == "webgpu" else "float64", fractional)
     built = build.compile_draft(build.draft(build.lower_scheduled(oracle, target), target, oracle), target)
     span = max(longest // _SPIKES_IN_A_ROW, 4)
     return Setup([operand(param) for param in function.params], sizes, patterns, span, built, arguments)

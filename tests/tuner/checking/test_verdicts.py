@@ -62,6 +62,16 @@ def test_a_dropped_term_is_noticed_though_the_sum_is_rounded_to_half_precision(j
     assert statuses(judge(right, right, *dropped)) == ["ok", "wrong", "wrong"]
 
 
+def test_a_dropped_term_is_noticed_among_weights_dequantised_in_half_precision(judge):
+    def product(wrap):
+        weight = '(T.Cast("float16", q[i, k // 8] >> T.Cast("uint32", k % 8 * 4) & T.uint32(15)) - T.float16(8)) * s[i]'
+        term = f'T.Cast("float32", x[k]) * T.Cast("float32", {weight})'
+        params = {"x": ((4096,), "float16"), "q": ((8, 512), "uint32"), "s": ((8,), "float16"), "y": ((8,), "float32")}
+        return script(params, stage("y[i]", f"y[i] + {wrap(term)}", "T.float32(0)", i=8, k=4096))
+
+    assert statuses(judge(product(str), product(str), product(lambda term: without(1234, term)))) == ["ok", "wrong"]
+
+
 def test_a_kernel_that_is_wrong_once_in_fifty_launches_never_wins():
     function = function_of(script({"x": VECTOR, "y": VECTOR}, stage("y[i]", "x[i] + x[i]", i=257)))
     with Engine("cpu", processes=1) as engine:
