@@ -20,6 +20,7 @@ from pathlib import Path
 
 from board import Record, Tune, append, clear, through_service, through_tuner, tune_row
 
+from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.script import parse, select_function
 from loomtune.tuner import devices
 
@@ -108,7 +109,11 @@ def main() -> None:
     clear(options.out)
 
     def run(row: str, name: str, text: str, tune: Tune, budget: Record) -> None:
-        record = tune_row(f"{row} {name}", text, tune, budget, options.out) | resident_mib()
+        try:
+            record = tune_row(f"{row} {name}", text, tune, budget, options.out) | resident_mib()
+        except RefusalError as error:
+            print(row, name, "was refused:", error, flush=True)
+            return
         records[row, name] = record
         append(options.out / "results.jsonl", {"row": row, "run": name, **record})
         print(row, name, record.get("latency_us") or record["reason"], record["statuses"], flush=True)
@@ -120,6 +125,8 @@ def main() -> None:
         if options.job:
             job = tune(options.job.read_text("utf-8-sig"), {})
             print(f"{options.job.stem}: {job['functions']}, {len(job['trials'])} trials, {job['seconds']:.1f} s")
+        total = sum(map(_trials, records.values())) + (len(job["trials"]) if options.job else 0)
+        print(f"after {total} trials: {resident_mib()}", flush=True)
     with through_tuner(options) as tune:
         for row, text in texts.items():
             run(row, "cold", near_shape(text), tune, {})
