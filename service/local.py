@@ -12,7 +12,7 @@ from loomtune.service.core import Service
 from loomtune.service.errors import StorageError
 from loomtune.service.models import Best, BestRequest, Job, JobRequest
 from loomtune.service.settings import Settings
-from loomtune.service.store import fleet
+from loomtune.service.store import fleet, views
 from loomtune.service.store.admission import Order
 from loomtune.tuner.devices import default_target, model_and_toolkit, require_device
 from loomtune.tuner.records import compiler_version
@@ -59,6 +59,9 @@ class LocalService(Service):
         if self._worker and self._worker.trouble and self.database.is_sqlite:
             raise self._worker.trouble
         job = super().job(job_id, wait)
+        if job_id in self._job_ids:
+            # It shares a search with a worker that is gone, and ours is about to take that over.
+            job.notices = [notice for notice in job.notices if not notice.startswith(views.NO_WORKER)]
         if job.is_done:
             self._job_ids.discard(job_id)
         return job

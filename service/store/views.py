@@ -16,6 +16,7 @@ from loomtune.service.store.paging import bad_cursor, newest_first
 from loomtune.service.store.records import RECORD, Asker, Translate, best_of, sizes_of
 from loomtune.service.store.schema import jobs, platforms, samples, searches, tasks, trials
 
+NO_WORKER = "no live worker can serve"
 _SAMPLES = (
     sa.select(
         *RECORD,
@@ -88,7 +89,7 @@ def _why_waiting(job: Row, rows: Sequence[Row], live: Sequence[Row]) -> list[str
         need = f"target {job.target}" + (f" and device {job.device!r}" if job.device else "")
         if any(fleet.fits(worker, job.target, job.device, 0) for worker in takers):
             need += f" with {row.memory_bytes / 2**30:.1f} GiB of memory"
-        return [f"no live worker can serve {need}; the job waits for one (loomtune worker --target {job.target})"]
+        return [f"{NO_WORKER} {need}; the job waits for one (loomtune worker --target {job.target})"]
     return []
 
 
