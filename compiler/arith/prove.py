@@ -91,9 +91,9 @@ def _contradict(facts: list[Expr]) -> bool:
     system: list[_Constraint] = []
     for fact in facts:
         if isinstance(fact, Call) and fact.op in ("lt", "eq") and fact.args[0].dtype == INDEX:
-            system.append(_at_most(*fact.args, fact.op == "lt"))
+            system.append(_at_most(fact.args[0], fact.args[1], fact.op == "lt"))
             if fact.op == "eq":
-                system.append(_at_most(*fact.args[::-1]))
+                system.append(_at_most(fact.args[1], fact.args[0]))
     atoms: dict[Expr, None] = {}
     for terms, _ in system:
         if len(system) > _LARGEST_SYSTEM:

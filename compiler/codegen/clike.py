@@ -255,10 +255,10 @@ class CLikePrinter:
             return f"(({value_type(call)}){check}({args[0]}, {args[1]}, {self.name(self.program.fault)}))"
         if call.dtype == BOOL and op in _OPERATORS:
             return f"({args[0]} {_OPERATORS[op]} {args[1]})" if op not in ("add", "sub") else self._wrapped(call, args)
-        text = self._on_floats(call, args) if first.dtype in FLOATS else self._on_integers(call, args)
-        if text is None:
+        spelt = self._on_floats(call, args) if first.dtype in FLOATS else self._on_integers(call, args)
+        if spelt is None:
             raise RefusalError(f"this target has no `{op}` on {first.dtype}", code="unsupported")
-        return text
+        return spelt
 
     def _cast(self, call: Call) -> str:
         source = call.args[0]

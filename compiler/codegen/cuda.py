@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
+from itertools import takewhile
 from typing import ClassVar
 
 from loomtune.compiler.codegen.clike import STORAGE_TYPES, CLikePrinter, value_type
 from loomtune.compiler.codegen.cuda_arithmetic import arithmetic
 from loomtune.compiler.codegen.cuda_handwritten import HANDWRITTEN
 from loomtune.compiler.codegen.cuda_instructions import INSTRUCTIONS, pointee
-from loomtune.compiler.ir import Allocate, Buffer, Call, Evaluate, Expr, For, Load, Store
+from loomtune.compiler.ir import Allocate, Buffer, Call, Evaluate, Expr, For, Load, Stmt, Store
 from loomtune.compiler.ir.dtypes import size_of
 from loomtune.compiler.ir.kernel import Kernel, Program
-from loomtune.compiler.ir.stmt import UNROLLED
+from loomtune.compiler.ir.stmt import UNROLLED, seq, statements
 from loomtune.compiler.ir.traverse import expressions, nodes, walk
 from loomtune.compiler.target import WARP, Target
 
 # Which arguments of lowering's own intrinsics are addresses that they only read.
 _READ_ADDRESSES = {"copy": (1,), "copy_async": (1,)}
+_USES_GLOBAL_MEMORY = ("tma_load", "tma_store", "checked_index")
 _MOVES_WORDS = ("copy", "wgmma", "mma", "load_matrices")
 
 
@@ -26,6 +28,15 @@ def emit_cuda(program: Program, target: Target) -> str:
     for kernel in program.kernels:
         printer.kernel_function(kernel)
     return printer.source()
+
+
+def _touches_global_memory(root: Stmt) -> bool:
+    targets = [stmt.target for stmt in walk(root) if isinstance(stmt, Store)]
+    return any(
+        node.buffer.scope == "global" if isinstance(node, Load) else node.op in _USES_GLOBAL_MEMORY
+        for node in nodes(*targets, *expressions(root))
+        if isinstance(node, Load | Call)
+    )
 
 
 class CudaPrinter(CLikePrinter):
@@ -75,7 +86,12 @@ class CudaPrinter(CLikePrinter):
             f'extern "C" __global__ void __launch_bounds__({bounds}) {kernel.name}({", ".join(parameters)})'
         ):
             self._prologue(kernel)
-            self.stmt(kernel.body)
+            body = statements(kernel.body)
+            setup = list(takewhile(lambda stmt: not _touches_global_memory(stmt), body))
+            self.stmt(seq(setup))
+            if kernel.overlaps_previous:
+                self._wait_for_previous()
+            self.stmt(seq(body[len(setup) :]))
 
     def _prologue(self, kernel: Kernel) -> None:
         if kernel.shared_bytes:
@@ -89,11 +105,12 @@ class CudaPrinter(CLikePrinter):
                 self.line(f"__builtin_assume((unsigned){self.name(var)} <= {var.high}u);")
         for n in range(len(kernel.tensor_maps)):
             self.line(f'if (threadIdx.x == 0) asm volatile("prefetch.tensormap [%0];" :: "l"(&map{n}));')
-        if kernel.overlaps_previous:
-            self.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
-            # Never taken, but compilers may lift read-only loads above the wait and cannot lift them above an exit.
-            self.line("if (blockIdx.z) return;")
-            self.line('asm volatile("griddepcontrol.launch_dependents;");')
+
+    def _wait_for_previous(self) -> None:
+        self.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
+        # Never taken, but compilers may lift read-only loads above the wait and cannot lift them above an exit.
+        self.line("if (blockIdx.z) return;")
+        self.line('asm volatile("griddepcontrol.launch_dependents;");')
 
     def allocate(self, stmt: Allocate) -> None:
         buffer = stmt.buffer

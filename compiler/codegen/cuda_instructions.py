@@ -153,7 +153,8 @@ def _copy(printer: CudaPrinter, call: Call) -> str:
     parts = [f"w{field}" for field in fields]
     if size_of(to.dtype) == 4:
         parts = [printer.reinterpret(part, "unsigned int", STORAGE_TYPES[to.dtype]) for part in parts]
-    return f"{{ const {kind} w = {value}; {' '.join(f'{printer.word(to, n)} = {part};' for n, part in enumerate(parts))} }}"
+    moves = " ".join(f"{printer.word(to, n)} = {part};" for n, part in enumerate(parts))
+    return f"{{ const {kind} w = {value}; {moves} }}"
 
 
 @instruction("copy_async")
@@ -179,10 +180,9 @@ def _tma_load(printer: CudaPrinter, call: Call) -> str:
     to, number, mbarrier, ranks = call.args[:4]
     box, operands = _box(printer, number, call.args[4:])
     at = len(operands)
-    text = (
-        f"cp.async.bulk.tensor.{at - 1}d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
-        f"{'.multicast::cluster' if ranks.low else ''} [%{at}], {box}, [%{at + 1}]{f', %{at + 2}' if ranks.low else ''};"
-    )
+    text = f"cp.async.bulk.tensor.{at - 1}d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+    places = f"[%{at}], {box}, [%{at + 1}]"
+    text += f".multicast::cluster {places}, %{at + 2};" if ranks.low else f" {places};"
     mask = [f'"h"((unsigned short){ranks.low})'] if ranks.low else []
     return _ptx(text, *operands, _operand(printer, to), _operand(printer, mbarrier), *mask)
 
@@ -240,7 +240,8 @@ def _pin_registers(printer: CudaPrinter, call: Call) -> str:
 @instruction("load_matrices")
 def _load_matrices(printer: CudaPrinter, call: Call) -> str:
     to, row, count, is_transposed = call.args
-    text = f"ldmatrix.sync.aligned.m8n8.x{count.low}{'.trans' * is_transposed.low}.shared.b16 {_group(0, count.low)}, [%{count.low}];"
+    shape = f"m8n8.x{count.low}{'.trans' * is_transposed.low}"
+    text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_group(0, count.low)}, [%{count.low}];"
     return _ptx(text, _operand(printer, row), outputs=", ".join(_registers(printer, pointee(to), count.low, "=")))
 
 
@@ -248,6 +249,7 @@ def _load_matrices(printer: CudaPrinter, call: Call) -> str:
 def _mma(printer: CudaPrinter, call: Call) -> str:
     total, left, right = map(pointee, call.args)
     types = ".".join(_PTX_TYPES[each.dtype] for each in (total, left, right, total))
-    text = f"mma.sync.aligned.m16n8k{32 // size_of(left.dtype)}.row.col.{types} {_group(0, 4)}, {_group(4, 4)}, {_group(8, 2)}, {_group(0, 4)};"
+    groups = ", ".join(_group(*each) for each in ((0, 4), (4, 4), (8, 2), (0, 4)))
+    text = f"mma.sync.aligned.m16n8k{32 // size_of(left.dtype)}.row.col.{types} {groups};"
     inputs = ", ".join([*_registers(printer, left, 4), *_registers(printer, right, 2)])
     return f'asm("{text}" : {", ".join(_registers(printer, total, 4, "+"))} : {inputs})'

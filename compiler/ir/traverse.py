@@ -9,8 +9,8 @@ from loomtune.compiler.ir.build import with_args
 from loomtune.compiler.ir.expr import Buffer, Call, Expr, Load, Var
 from loomtune.compiler.ir.stmt import Axis, Block, Evaluate, For, If, Let, Seq, Stmt, Store, While, seq, when
 
-
 _Old = TypeVar("_Old", bound=Expr)
+_OnLoad = Callable[[Load], Expr]
 
 
 def nodes(*roots: Expr) -> Iterator[Expr]:
@@ -99,12 +99,12 @@ def map_children(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
 
 
 class Rewriter:
-    """Replaces variables or atoms, and loads and store targets through `on_load`, whose argument has its new subscripts.
+    """Replaces variables or atoms, and loads and store targets through `on_load`, which sees the new subscripts.
 
     A loop or axis whose extent changes gets a new variable.
     """
 
-    def __init__(self, values: Mapping[_Old, Expr] | None = None, on_load: Callable[[Load], Expr] | None = None) -> None:
+    def __init__(self, values: Mapping[_Old, Expr] | None = None, on_load: _OnLoad | None = None) -> None:
         self._replaced = {var for old in values or () for var in old.variables}
         self._done: dict[Expr, Expr] = dict(values.items()) if values else {}
         self._on_load = on_load

@@ -70,10 +70,9 @@ class _Dissolver:
                 context.products[loop.var] = product
         unroll = _integer(loop.annotations.get("pragma_auto_unroll_max_step"), unroll)
         var, extent = loop.var, Rewriter(values).expr(loop.extent)
-        if extent is ONE:
-            values = {**values, var: ZERO}
-        elif extent is not loop.extent:
-            values = {**values, var: (var := Var(var.name, extent))}
+        if extent is ONE or extent is not loop.extent:
+            var = var if extent is loop.extent else Var(var.name, extent)
+            values = {**values, loop.var: ZERO if extent is ONE else var}
         kind, thread = loop.kind, loop.thread
         is_unused = extent is ONE or thread in VIRTUAL_AXES or not self._context.target.is_gpu
         if kind == BOUND and is_unused:

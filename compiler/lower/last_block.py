@@ -17,7 +17,7 @@ from loomtune.compiler.ir.traverse import walk
 from loomtune.compiler.lower.barriers import BARRIER
 from loomtune.compiler.lower.context import Context
 from loomtune.compiler.lower.launch import Launch, is_block_loop
-from loomtune.compiler.lower.sites import Sites, accesses_of
+from loomtune.compiler.lower.sites import Site, Sites, accesses_of
 from loomtune.compiler.lower.storage import GpuPlacement, Homes
 
 
@@ -75,30 +75,33 @@ def find_tail(body: Stmt, launch: Launch, context: Context) -> Tail | None:
 def check_blocks(sites: Sites, homes: Homes, placement: GpuPlacement, launch: Launch, tail: Tail | None) -> None:
     """Blocks cannot wait for each other, so over the whole kernel each must keep to its own part of global memory."""
     block_loops = [loop for loop in launch.loops if is_block_loop(loop)]
+
+    def keeps_apart(chosen: Sequence[Site], axes: Sequence[str]) -> bool:
+        places = {site.place for site in chosen}
+        if all(site.is_write for site in chosen) or len(places) == 1:
+            # Where no loop of an axis is used, only the first block along it runs the statement.
+            used = {loop.thread for place in places for loop in place.path if loop.var in place.uses}
+            axes = [axis for axis in axes if axis in used]
+        # Loops that every access shares make an easier proof than the digits of a block's number.
+        loops = [loop for loop in block_loops if loop.thread in axes]
+        is_shared = all(loop in place.path for place in places for loop in loops)
+        if is_shared and independent(accesses_of(chosen), [loop.var for loop in loops], ()):
+            return True
+        return independent(placement.hardware_accesses(chosen), [launch.block_digits[axis] for axis in axes], ())
+
     for buffer, uses in sites.items():
         if not block_loops or homes.scope_of(buffer) != "global" or not any(site.is_write for site in uses):
             continue
-        if all(set(site.place.path).issuperset(block_loops) for site in uses):
-            # Placement has proved it for outermost loops. Loop variables make an easier proof than digits of a block.
-            is_outermost = set(uses[0].place.path[: len(block_loops)]).issuperset(block_loops)
-            if is_outermost or independent(accesses_of(uses), [loop.var for loop in block_loops], ()):
-                continue
+        # Placement has proved it for outermost loops.
+        if all(set(site.place.path[: len(block_loops)]).issuperset(block_loops) for site in uses):
+            continue
         early = [site for site in uses if not tail or site.place.block not in tail.leaves]
         checks = [(early, list(launch.block_digits))]
         if tail and len(early) < len(uses):
             checks.append((uses, [axis for axis in launch.block_digits if axis not in tail.axes]))
-        for chosen, axes in checks:
-            places = {site.place for site in chosen}
-            if all(site.is_write for site in chosen) or len(places) == 1:
-                # Where no loop of an axis is used, only the first block along it runs the statement.
-                used = {loop.thread for place in places for loop in place.path if loop.var in place.uses}
-                axes = [axis for axis in axes if axis in used]
-            digits = [launch.block_digits[axis] for axis in axes]
-            if any(site.is_write for site in chosen) and not independent(
-                placement.hardware_accesses(chosen), digits, ()
-            ):
-                raise RefusalError(
-                    f"thread blocks of one kernel would pass values through {buffer.name}, "
-                    "but they cannot wait for each other",
-                    code="race",
-                )
+        if any(any(site.is_write for site in chosen) and not keeps_apart(chosen, axes) for chosen, axes in checks):
+            raise RefusalError(
+                f"thread blocks of one kernel would pass values through {buffer.name}, "
+                "but they cannot wait for each other",
+                code="race",
+            )

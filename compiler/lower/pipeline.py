@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import (
@@ -37,7 +38,25 @@ from loomtune.compiler.lower.sites import touches
 from loomtune.compiler.target import WARP, Target
 
 _WARPGROUP = 128
-_MOST_REGISTERS = 232
+_MOST_REGISTERS = 240
+
+
+class Registers(NamedTuple):
+    """Of each thread."""
+
+    at_launch: int
+    working: int
+    producing: int
+
+
+def share_registers(target: Target, consumers: int, producers: int, resident_blocks: int, is_light: bool) -> Registers:
+    """Producers hand the registers that they do not need to the consumers. Light ones only drive the copy engine."""
+    each = min(target.registers_per_processor // (resident_blocks * (consumers + producers)) // 8 * 8, 255)
+    fewer = 24 if is_light else 56
+    more = min((each * (consumers + producers) - fewer * producers) // consumers // 8 * 8, _MOST_REGISTERS)
+    if target.capability != 90 or consumers % _WARPGROUP or producers != _WARPGROUP or not 128 <= each < more:
+        return Registers(each, each, each)
+    return Registers(each, more, fewer)
 
 
 def ops_in(stmt: Stmt) -> set[str]:
@@ -129,14 +148,10 @@ class Specialiser:
         return seq([*self._allocations, roles, *linger])
 
     def _share_registers(self, is_light: bool, resident_blocks: int) -> tuple[Stmt, Stmt]:
-        """Producers hand the registers that they do not need to the consumers."""
-        consumers, producers = self._launch.threads, self._producer.high + 1
-        each = self._target.registers_per_processor // (resident_blocks * (consumers + producers)) // 8 * 8
-        fewer = 24 if is_light else 56
-        more = min((each * (consumers + producers) - fewer * producers) // consumers // 8 * 8, _MOST_REGISTERS + 8)
-        if self._target.capability != 90 or consumers % _WARPGROUP or producers != _WARPGROUP or not 128 <= each < more:
+        found = share_registers(self._target, self._launch.threads, self._producer.high + 1, resident_blocks, is_light)
+        if found.working == found.at_launch:
             return NOTHING, NOTHING
-        return perform("set_registers", fewer, 0), perform("set_registers", more, 1)
+        return perform("set_registers", found.producing, 0), perform("set_registers", found.working, 1)
 
     def _roles(self, loop: For) -> tuple[list[tuple[Ring, list[int], list[int]]], tuple[Stmt, ...]]:
         """Each ring with the positions of the statements that fill it and of those that use it."""

@@ -102,7 +102,7 @@ class BoxCopy:
         self._limits = conjuncts(inside if self.is_load else self.block.guard)
 
     def describe(self, storage: Buffer, tile: Tile, rows: int) -> tuple[TensorMap, list[Expr], list[Expr]]:
-        """The map for boxes of `rows` rows, the first box's coordinates, and the conditions that it leaves unchecked."""
+        """The map for boxes of `rows` rows, the first box's coordinates, and the conditions it leaves unchecked."""
         axes, size = (self.column, self.row), size_of(self.far.dtype)
         terms, constant = terms_of(row_major(self.far))
         strides = [terms.pop(axis, 0) for axis in axes]

@@ -7,7 +7,7 @@ from loomtune.compiler.arith.image import extent_of, is_size
 from loomtune.compiler.arith.independence import repeats_walk
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import TRUE, ZERO, Axis, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
-from loomtune.compiler.ir.build import conjuncts, flatten, le, lt
+from loomtune.compiler.ir.build import conjuncts, flatten
 from loomtune.compiler.ir.index import ceildiv, terms_of
 from loomtune.compiler.ir.stmt import BOUND, REDUCE, SERIAL, SPATIAL, seq
 from loomtune.compiler.ir.traverse import Rewriter, fresh_copies, substitute
@@ -15,10 +15,17 @@ from loomtune.compiler.schedule.blocks import axes_of, domain, order_free, requi
 from loomtune.compiler.schedule.handles import BlockHandle, BlockRef, LoopHandle
 from loomtune.compiler.schedule.kinds import bind, parallel
 from loomtune.compiler.schedule.leaves import Leaf, buffer_of, leaf_at, leaves_under
-from loomtune.compiler.schedule.loops import require_serial
 from loomtune.compiler.schedule.order import require_any_order
 from loomtune.compiler.schedule.state import State, primitive
-from loomtune.compiler.schedule.tree import Path, both, edited, own_nest, loop_variable, rebound, replaced, require_plain
+from loomtune.compiler.schedule.tree import (
+    Path,
+    edited,
+    loop_variable,
+    own_nest,
+    rebound,
+    replaced,
+    require_plain,
+)
 
 
 def _only_read(sch: State, loop: LoopHandle, block: BlockRef, read_buffer_index: int) -> tuple[Path, Leaf, Load]:
@@ -56,8 +63,8 @@ def cache_under(
                                                         for t: for v: f(cache[o, t, v])
 
     The copy keeps the loops' bindings, so each thread fetches what it will use: a register buffer with the reader's
-    layout. Other blocks under the loop that walk the buffer in the same way read the cache too. Refuses a buffer that is
-    written under the loop, and reads that are conditional, data-dependent or of more than one element.
+    layout. Other blocks under the loop that walk the buffer in the same way read the cache too. Refuses a buffer
+    that is written under the loop, and reads that are conditional, data-dependent or of more than one element.
     """
     if storage_scope not in ("local", "shared"):
         raise RefusalError(f"the scope must be local or shared, not {storage_scope!r}")
@@ -139,10 +146,11 @@ def reverse(sch: State, loop: LoopHandle) -> None:
 
         for i in 8: f(i)    ->    for i in 8: f(7 - i)
 
-    Refuses what `parallel` refuses.
+    Refuses iterations that depend on each other, and what `parallel` refuses.
     """
     path, old = sch.find_loop(loop)
     parallel(sch, loop)
+    require_any_order(sch.function, sch.find_loop(loop)[0], old.var)
     sch.commit(replaced(path, old.around(rebound(old.body, {old.var: old.extent - 1 - old.var}))))
 
 
@@ -153,7 +161,8 @@ def persist(sch: State, loop: LoopHandle, blocks: int) -> list[LoopHandle]:
         for tile in 500: f(tile)    ->    for b in blockIdx.x(132): for w in (631 - b) // 132: f(w * 132 + b)
 
     Blocks then work on neighbouring tiles at the same time, so the order of the tiles decides what stays in L2.
-    Refuses a loop that is not serial, of symbolic extent or whose iterations depend on each other, and what `bind` refuses.
+    Refuses a loop that is not serial, of symbolic extent or whose iterations depend on each other, and what `bind`
+    refuses.
     """
     path, old = sch.find_loop(loop)
     if old.kind != SERIAL or old.annotations or not isinstance(old.extent, Const) or blocks < 1:

@@ -37,7 +37,7 @@ def whole_nest(
         Axis(Var(f"v_{var.name}", var.extent), REDUCE if var.name == reduced else SPATIAL, var) for var in loops
     )
     body, *init = make(*(axis.var for axis in axes))
-    return nest(loops, Block(name, axes, body, *init[:1]))
+    return nest(loops, Block(name, axes, body, init[0] if init else None))
 
 
 def zero_beyond(condition: Expr, value: Expr) -> Expr:
@@ -71,7 +71,7 @@ def flatten_product(
     depth_first: Sequence[bool] = (False, False),
     swap: bool = False,
 ) -> list[BlockHandle]:
-    """Rewrites any sum of products as a plain batched one, padded with zeros. Gives the blocks `a`, `b` and the result's.
+    """Rewrites any sum of products as a plain batched one, padded with zeros. Gives `a`, `b` and the result's block.
 
         y[n, h, o] += f(x[n, h + r, c]) * w[o, r, c]    ->    a[0, m, k] = f(x[m // H, m % H + k // C, k % C])
                                                               b[0, o, k] = w[o, k // C, k % C]

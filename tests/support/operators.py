@@ -67,6 +67,26 @@ def layer_norm(rows, columns, dtype="float16"):
     )
 
 
+def group_norm(batch, channels, pixels, group):
+    """The output has whole channels, and picks its statistics by `c // group`."""
+    term, image = f"x[n, g * {group} + c, p]", ((batch, channels, pixels), "float32")
+    extents = {"n": batch, "g": channels // group, "c": group, "p": pixels}
+    return script(
+        {"x": image, "y": image},
+        stage("squares[n, g]", f"squares[n, g] + {term} * {term}", ZERO, **extents),
+        stage("y[n, c, p]", f"x[n, c, p] * T.rsqrt(squares[n, c // {group}])", n=batch, c=channels, p=pixels),
+        temporaries={"squares": ((batch, channels // group), "float32")},
+    )
+
+
+def momentum(size):
+    return script(
+        dict.fromkeys(("p", "g", "v", "new_v", "new_p"), ((size,), "float32")),
+        stage("new_v[i]", "v[i] * T.float32(0.9) + g[i]", i=size),
+        stage("new_p[i]", "p[i] - new_v[i]", i=size),
+    )
+
+
 def add_rms_norm(rows, columns, dtype="bfloat16"):
     total = wide("z[i, k]")
     return script(
@@ -169,13 +189,23 @@ def attention(heads, queries, keys, depth, causal=False):
     ours, theirs = ((heads, queries, depth), "float16"), ((heads, keys, depth), "float16")
     return script(
         {"q": ours, "key": theirs, "v": theirs, "y": ours},
-        stage("scores[n, i, j]", f"scores[n, i, j] + {wide('q[n, i, d]')} * {wide('key[n, j, d]')}", ZERO, **each, d=depth),
+        stage(
+            "scores[n, i, j]", f"scores[n, i, j] + {wide('q[n, i, d]')} * {wide('key[n, j, d]')}", ZERO, **each, d=depth
+        ),
         stage("scaled[n, i, j]", score, **each),
         stage("top[n, i]", "T.max(top[n, i], scaled[n, i, j])", LOWEST, **each),
         stage("terms[n, i, j]", "T.exp(scaled[n, i, j] - top[n, i])", **each),
         stage("norm[n, i]", "norm[n, i] + terms[n, i, j]", ZERO, **each),
         stage("weights[n, i, j]", wide("terms[n, i, j] / norm[n, i]", "float16"), **each),
-        stage("mix[n, i, d]", f"mix[n, i, d] + {wide('weights[n, i, j]')} * {wide('v[n, j, d]')}", ZERO, n=heads, i=queries, d=depth, j=keys),
+        stage(
+            "mix[n, i, d]",
+            f"mix[n, i, d] + {wide('weights[n, i, j]')} * {wide('v[n, j, d]')}",
+            ZERO,
+            n=heads,
+            i=queries,
+            d=depth,
+            j=keys,
+        ),
         stage("y[n, i, d]", wide("mix[n, i, d]", "float16"), n=heads, i=queries, d=depth),
         temporaries={
             **dict.fromkeys(("scores", "scaled", "terms"), (square, "float32")),

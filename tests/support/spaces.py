@@ -37,15 +37,28 @@ class Subject:
         (part,) = self.space.parts
         return [each for each in part if rule in (None, each.rule) and knobs.items() <= each.knobs.items()]
 
+    def variety(self, count, **knobs):
+        """Options that between them take as many different knob values as so few can."""
+
+        def traits(option):
+            return {(option.rule, knob, min(value, 3)) for knob, value in option.knobs.items()}
+
+        options, seen, chosen = self.options(**knobs), set(), []
+        for _ in range(count):
+            chosen.append(max(options, key=lambda option: len(traits(option) - seen)))
+            options.remove(chosen[-1])
+            seen |= traits(chosen[-1])
+        return chosen
+
     def lowered(self, option):
         return lower(self.space.schedule([option]).function, self.target)
 
-    def check(self, option):
+    def check(self, option, slack=None):
         program, arrays = self.lowered(option), {name: array.copy() for name, array in self.inputs.items()}
         emulate(program, list(arrays.values()), target=self.target)
         for name, expected in self.expected.items():
-            slack = TOLERANCES.get(arrays[name].dtype.name, 0)
+            allowed = slack or TOLERANCES.get(arrays[name].dtype.name, 0)
             scale = np.abs(expected[np.isfinite(expected)].astype(float)).mean() if np.isfinite(expected).any() else 0
             actual = arrays[name].astype(float)
-            np.testing.assert_allclose(actual, expected.astype(float), slack, slack * scale, err_msg=str(option))
+            np.testing.assert_allclose(actual, expected.astype(float), allowed, allowed * scale, err_msg=str(option))
         return program

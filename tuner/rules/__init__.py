@@ -46,7 +46,7 @@ def search_space(function: Function, target: Target, sizes: Mapping[str, int] | 
     stages = [] if function.is_handwritten else unfold_groups(start, inline_stages(start, numbers, target.is_gpu))
     groups = adopt_prologues(group_stages(stages, numbers), stages, function.params)
     groups = join_siblings(groups) if target.is_gpu else groups
-    kinds = [*(_GPU_RULES if target.is_gpu else _CPU_RULES), PlainRule]
+    kinds: list[type[Rule]] = [*(_GPU_RULES if target.is_gpu else _CPU_RULES), PlainRule]
     rules: list[dict[str, Rule]] = []
     while groups:
         if len(groups) >= 3 and (attention := AttentionRule(start, groups[:3], target, numbers)).applies:

@@ -12,7 +12,7 @@ from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
 from loomtune.compiler.target import WARP, Target
 from loomtune.tuner.rules.cost import LAUNCH_US, shared_bytes_each
 from loomtune.tuner.rules.groups import Group
-from loomtune.tuner.rules.operands import PRODUCER_WARPS, deal_fragments, fill_tile
+from loomtune.tuner.rules.operands import MBARRIER_BYTES, consumer_registers, deal_fragments, fill_tile
 from loomtune.tuner.rules.rule import Knobs, Rule, ceil_div, launch
 from loomtune.tuner.rules.stages import Sizes
 from loomtune.tuner.rules.tensor_cores import WarpgroupRule, WarpRule
@@ -57,56 +57,65 @@ class AttentionRule(Rule):
         return ceil_div(extent, 16) * 16 if extent < 48 else ceil_div(extent, 32) * 32
 
     def options(self) -> Iterator[tuple[Knobs, float]]:
-        target = self.target
-        batch, queries, keys, depth = self._scores.extents(0)
-        depth, width, height = self._padded(depth), self._padded(self._mix.extents(0)[2]), 16 * self._warps
-        counts = (1, 2, 3) if self._warps > 1 else (4, 8)
-        for teams, columns, stages, resident, persist in combinations(
-            counts, (32, 64, 96, 128, 160, 192, 256), (2, 3), (1, 2), (0, 1)
-        ):
-            rows, threads = teams * height, teams * self._warps * WARP
-            for is_staged in (0, 1) if self._mix.output.is_box else (0,):
-                shared = (
-                    2 * (rows * depth + stages * columns * (depth + width))
-                    + is_staged * rows * width * self._mix.output.size
-                )
-                spare = 24 if self._warps > 1 else 0
-                budget = target.registers_per_processor // resident
-                registers = (
-                    (budget - spare * PRODUCER_WARPS * WARP) // threads
-                    if spare
-                    else budget // (threads + PRODUCER_WARPS * WARP)
-                )
-                tiles = batch * ceil_div(queries, rows)
-                if shared + 256 > shared_bytes_each(target, resident) or (width + columns * 1.25) / 2 + 36 > min(
-                    registers, 240
-                ):
-                    continue
-                if (
-                    columns >= 2 * max(keys, 32)
-                    or (teams > counts[0] and rows - height >= queries)
-                    or (persist and tiles <= target.processors * resident)
-                ):
-                    continue
-                tensor_us = 2 * rows * columns * (depth + width) / target.tensor_flops * target.processors * 1e6
-                softmax_us = rows * (8 * columns + width + 300) / target.float32_flops * 2 * target.processors * 1e6
-                hidden = min(tensor_us, softmax_us) * (1 - 1 / (threads // 128 * resident) ** 1.5)
-                each = (
-                    ceil_div(keys, columns) * (tensor_us + softmax_us - hidden)
-                    + (2 - persist - is_staged / 3) / resident
-                )
-                knobs = {
-                    "teams": teams,
-                    "columns": columns,
-                    "stages": stages,
-                    "resident_blocks": resident,
-                    "persist": persist,
-                }
-                for turns in range(1 + (teams > 1 and self._warps > 1)):
-                    yield (
-                        {**knobs, "staged": is_staged, "turns": turns, "overlap": self.overlaps[0]},
-                        LAUNCH_US + ceil_div(tiles, target.processors) * each,
-                    )
+        _, queries, keys, _ = self._scores.extents(0)
+        counts, height = (1, 2, 3) if self._warps > 1 else (4, 8), 16 * self._warps
+        is_boxed = self._mix.output.is_box
+        choices = {
+            "teams": [teams for teams in counts if teams == counts[0] or (teams - 1) * height < queries],
+            "columns": [each for each in (32, 64, 96, 128, 160, 192, 256) if each < 2 * max(keys, 32)],
+            "stages": (2, 3),
+            "resident_blocks": (1, 2),
+            "persist": (0, 1),
+            "staged": (0, 1) if is_boxed else (0,),
+            "turns": (1, 0) if self._warps > 1 else (0,),
+            "overlap": self.overlaps,
+        }
+        for values in combinations(*choices.values()):
+            knobs = dict(zip(choices, values, strict=True))
+            if self._fits(knobs):
+                yield knobs, self._estimate(knobs)
+
+    @cached_property
+    def _widths(self) -> tuple[int, int]:
+        """Of a query and of a value, padded."""
+        return self._padded(self._scores.extents(0)[3]), self._padded(self._mix.extents(0)[2])
+
+    def _rows(self, knobs: Knobs) -> int:
+        return knobs["teams"] * 16 * self._warps
+
+    def _tiles(self, knobs: Knobs) -> int:
+        batch, queries, _, _ = self._scores.extents(0)
+        return batch * ceil_div(queries, self._rows(knobs))
+
+    def _query_stages(self, knobs: Knobs) -> int:
+        """How many tiles of queries fit beside everything else in shared memory."""
+        (depth, width), rows = self._widths, self._rows(knobs)
+        room = shared_bytes_each(self.target, knobs["resident_blocks"]) - MBARRIER_BYTES
+        room -= 2 * knobs["stages"] * knobs["columns"] * (depth + width)
+        room -= knobs["staged"] * rows * width * self._mix.output.size
+        return min(room // (2 * rows * depth), 1 + knobs["persist"])
+
+    def _fits(self, knobs: Knobs) -> bool:
+        resident, columns, width = knobs["resident_blocks"], knobs["columns"], self._widths[1]
+        registers = consumer_registers(self.target, knobs["teams"] * self._warps * WARP, resident, is_light=True)
+        return (
+            self._query_stages(knobs) > 0
+            and (width + columns * 1.25) / 2 + 36 <= registers.working
+            and max(width, columns) // 2 + 26 <= registers.at_launch
+            and (not knobs["persist"] or self._tiles(knobs) > self.target.processors * resident)
+            and (not knobs["turns"] or knobs["teams"] > 1)
+            and (not knobs["staged"] or self._rows(knobs) <= self._scores.extents(0)[1])
+        )
+
+    def _estimate(self, knobs: Knobs) -> float:
+        target, (depth, width), rows, columns = self.target, self._widths, self._rows(knobs), knobs["columns"]
+        resident, keys = knobs["resident_blocks"], self._scores.extents(0)[2]
+        tensor_us = 2 * rows * columns * (depth + width) / target.tensor_flops * target.processors * 1e6
+        softmax_us = rows * (8 * columns + width + 300) / target.float32_flops * 2 * target.processors * 1e6
+        hidden = min(tensor_us, softmax_us) * (1 - 1 / (rows // 64 * resident) ** (1.5 + knobs["turns"]))
+        between = (2 - knobs["persist"] - knobs["staged"] / 3) / resident
+        each = ceil_div(keys, columns) * (tensor_us + softmax_us - hidden) + between
+        return LAUNCH_US + ceil_div(self._tiles(knobs), target.processors) * each
 
     def _stream(self, schedule: Schedule, rows: int, columns: int) -> tuple[list[BlockHandle], list[BlockHandle]]:
         """The blocks that fill the three operands' tiles, and the blocks of the streaming nest."""
@@ -116,7 +125,7 @@ class AttentionRule(Rule):
         for member in (*first.members[1:], *chain.members):
             if not member.stage.is_reduction:
                 schedule.compute_inline(member.stage.handle(schedule))
-        depth, width = self._padded(self._scores.extents(0)[3]), self._padded(self._mix.extents(0)[2])
+        depth, width = self._widths
         flips = [operand.depth_first for operand in self._scores.operands(0)]
         queries, keys, result = schedule.flatten_product(
             first.anchor.stage.handle(schedule), [rows, columns, depth], flips
@@ -135,7 +144,7 @@ class AttentionRule(Rule):
         return rows
 
     def apply(self, schedule: Schedule, knobs: Knobs) -> None:
-        rows, instruction = knobs["teams"] * 16 * self._warps, self._mix.name
+        rows, instruction = self._rows(knobs), self._mix.name
         (*sources, result), steps = self._stream(schedule, rows, knobs["columns"])
         scores, mix = (group.anchor.stage.handle(schedule) for group in (self._groups[0], self.group))
         batch, band, step = schedule.get_loops(mix)[:3]
@@ -156,7 +165,7 @@ class AttentionRule(Rule):
             else:
                 deal_fragments(schedule, self._teams(schedule, own[0], knobs), own[1] if own[1:] else None, self._warps)
         tile = schedule.fuse(batch, band)
-        plan = {"rows": rows, "columns": self._padded(self._mix.extents(0)[2]), "band": 1, "cluster": 1, "swap": 0}
+        plan = {"rows": rows, "columns": self._widths[1], "band": 1, "cluster": 1, "swap": 0}
         plan |= {"teams": knobs["teams"], "side_teams": 1, "store_columns": knobs["staged"] * plan["columns"]}
         tile = schedule.merge(tile, *self._mix.epilogue(schedule, self._mix.outputs(schedule, [result], 0), plan))
         if is_causal:
@@ -170,4 +179,4 @@ class AttentionRule(Rule):
         schedule.pipeline(step := schedule.get_loops(mix)[2], knobs["stages"])
         if knobs["turns"]:
             schedule.annotate(step, "take_turns", 1)
-        schedule.pipeline(wave, 1)
+        schedule.pipeline(wave, self._query_stages(knobs))

@@ -10,14 +10,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import product as combinations
-from math import gcd, log2
+from math import gcd, log2, sqrt
 
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Const, Load
 from loomtune.compiler.ir.dtypes import size_of
 from loomtune.compiler.ir.index import division_of
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
-from loomtune.tuner.rules.cost import LAUNCH_US, ROUND_TRIP_US, Footprint, streaming_time
+from loomtune.tuner.rules.cost import LAUNCH_US, Footprint, streaming_time
 from loomtune.tuner.rules.groups import Member
 from loomtune.tuner.rules.pointwise import flat_schedule, lanes_of, streamed
 from loomtune.tuner.rules.rule import (
@@ -36,7 +36,15 @@ from loomtune.tuner.rules.stages import traffic
 # Where a row waits between passes: the values of the knob "keep".
 READ_AGAIN, IN_REGISTERS, IN_SHARED = range(3)
 
-_WARP_US, _BLOCK_US, _CLUSTER_US, _LAST_BLOCK_US = 0.03, 0.15, 0.6, 1.6
+# The estimate's constants are least-squares fits to some thousands of kernels timed on an H100.
+# Microseconds: a step of each rung of the reduction ladder, the last block's hand-over and reads, and an instruction.
+_WARP_US, _BLOCK_US, _CLUSTER_US, _PEER_US = 0.013, 0.075, 0.35, 0.02
+_LAST_BLOCK_US, _GATHER_US, _TRIP_US, _ISSUE_US = 0.8, 0.6, 0.38, 0.00045
+# Instructions: for each element, for each access, for each thread, and for each merge of two partial results.
+_WORK, _FUSED, _SHARED, _LOAD, _START = 0.6, 1.4, 1.35, 5.2, 13.5
+_MERGE, _FUSED_MERGE, _PEER = 1.5, 6.4, 13
+# What a pass that hits in L2 costs beside one that misses, and how memory's rate falls with short contiguous runs.
+_AGAIN, _SCATTER = 0.1, 1.25
 
 
 class ChainRule(Rule):
@@ -183,39 +191,44 @@ class ChainRule(Rule):
 
     def _estimate(self, knobs: Knobs) -> float:
         target, keep, parts, cluster = self.target, knobs["keep"], knobs["parts"], knobs["cluster"]
-        threads, held = knobs["threads"] * knobs["row_threads"], knobs["unroll"] * knobs["vector"] * knobs["rows"]
-        blocks = ceil_div(self._rows, knobs["row_threads"] * knobs["rows"]) * parts * cluster
-        trips = ceil_div(self._columns, knobs["unroll"] * knobs["vector"] * knobs["threads"] * parts * cluster)
-        reductions = len(self.group.reductions) - knobs["fused"] * len(self._fusions)
+        sharers, rows, fused = knobs["threads"], knobs["rows"], knobs["fused"]
+        threads, held = sharers * knobs["row_threads"], knobs["unroll"] * knobs["vector"] * rows
+        if held > 256 or (fused and keep and cluster == 1 and sharers <= 32):
+            return float("inf")
+        blocks = ceil_div(self._rows, knobs["row_threads"] * rows) * parts * cluster
+        trips = ceil_div(self._columns, held // rows * sharers * parts * cluster)
+        reductions = len(self.group.reductions) - fused * len(self._fusions)
         passes = 1 if keep else reductions + len(self.group.wide)
         data = held * self._element_bytes
-        registers = (
-            24
-            + 3 * knobs["rows"]
-            + (0 if keep == IN_SHARED else int(max(data / 4, held * (passes < len(self._passes)))))
+        in_registers = 0 if keep == IN_SHARED else int(max(data / 4, held * (passes < len(self._passes))))
+        footprint = Footprint(threads, 24 + 3 * rows + in_registers, int(data * threads) if keep == IN_SHARED else 0)
+
+        ladder = _WARP_US * log2(sharers) + _BLOCK_US * (sharers > 32 or self._runs_across)
+        ladder += (_CLUSTER_US + _PEER_US * cluster) * (cluster > 1)
+        each = trips * (
+            held * (self._work * _WORK + fused * _FUSED + (keep == IN_SHARED) * _SHARED)
+            + knobs["unroll"] * _LOAD * passes
         )
-        footprint = Footprint(threads, registers, int(data * threads) if keep == IN_SHARED else 0)
-        if held > 256 or (knobs["fused"] and keep and cluster == 1 and knobs["threads"] <= 32):
-            return float("inf")
-        ladder = _WARP_US * log2(knobs["threads"]) + _BLOCK_US * (knobs["threads"] > 32 or self._runs_across)
-        latency = passes * trips * ROUND_TRIP_US + reductions * (ladder + _CLUSTER_US * (cluster > 1))
-        each = trips * (held * (self._work + knobs["fused"] + (keep == IN_SHARED)) + knobs["unroll"] * 4 * passes)
-        each += 20 + len(self.group.reductions) * knobs["rows"] * log2(knobs["threads"] * cluster) * (
-            3 + 5 * knobs["fused"]
+        each += _START + len(self.group.reductions) * rows * log2(sharers * cluster) * (_MERGE + _FUSED_MERGE * fused)
+        each += (
+            _PEER * rows * reductions * (cluster > 1) * (1 + cluster / min(sharers, 32 if not self._runs_across else 1))
         )
-        latency += each * max(threads / 128, 4) / 1750
+        latency = passes * trips * _TRIP_US + reductions * ladder + each * max(threads / 128, 4) * _ISSUE_US
+
         inputs = self._rows * self._columns * self._element_bytes
         in_flight = min(blocks, footprint.resident_blocks(target) * target.processors) / blocks * inputs
-        again = 0.35 if (inputs if parts > 1 else in_flight) < target.cache_bytes / 2 else 1
-        segment = (knobs["row_threads"] * knobs["rows"] if self._runs_across else self._columns) * self._element_bytes
-        moved = (self._traffic + (passes - 1) * inputs * again) * (1 + (12 / segment if self._runs_across else 0))
+        again = _AGAIN if (inputs if parts > 1 else in_flight) < target.cache_bytes / 2 else 1
+        if self._runs_across:
+            run = knobs["row_threads"] * rows if knobs["row_threads"] * rows < self._rows else threads * rows
+        else:
+            run = knobs["vector"] * (threads if sharers * knobs["vector"] >= self._columns else sharers * cluster)
+        scatter = 1 + _SCATTER / sqrt(run * self._element_bytes)
+        moved = (self._traffic + (passes - 1) * inputs * again) * scatter
         if product := self.group.product:
-            moved += inputs * self.sizes.points(product.left) / knobs["rows"] / 2
+            moved += inputs * self.sizes.points(product.left) / rows / 2
         time = streaming_time(target, footprint, blocks, moved, each * threads * blocks, latency)
         if parts > 1:
-            time += (
-                reductions * (_LAST_BLOCK_US + ceil_div(parts, 8 * knobs["threads"]) * 0.4) + (passes - 1) * LAUNCH_US
-            )
+            time += reductions * (_LAST_BLOCK_US + ceil_div(parts, 8 * sharers) * _GATHER_US) + (passes - 1) * LAUNCH_US
         return time
 
     def apply(self, schedule: Schedule, knobs: Knobs) -> None:

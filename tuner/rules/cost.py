@@ -13,7 +13,11 @@ MOST_REGISTERS = 255
 _MOST_BLOCKS_PER_PROCESSOR = 32
 _RESERVED_SHARED_BYTES = 1024
 # How much more than its share of the bandwidth one multiprocessor can draw.
-_BURST = 1.3
+_BURST = 2.7
+# What is lost of an uneven last wave and of a block's life as the grid drains, and the time to start a block.
+_UNEVEN, _TAIL, _DISPATCH_US = 0.22, 0.04, 0.07
+# Memory, instructions, latency and dispatch overlap imperfectly: their times combine by a norm of this order.
+_BLEND = 2.4
 
 
 class Footprint(NamedTuple):
@@ -47,8 +51,10 @@ def streaming_time(
     if not resident:
         return float("inf")
     share = -(-blocks // target.processors) * target.processors / blocks
-    memory = traffic / target.bytes_per_second * 1e6 * max(share / _BURST, 1 + (share - 1) / 4)
+    memory = traffic / target.bytes_per_second * 1e6 * max(share / _BURST, 1 + (share - 1) * _UNEVEN)
     issue = instructions / (target.float32_flops / 2) * 1e6 * share
     waves = -(-blocks // (resident * target.processors))
-    dispatch = blocks / target.processors * 0.08
-    return LAUNCH_US + float(sum(part**3 for part in (memory, issue, waves * latency_us, dispatch)) ** (1 / 3))
+    dispatch = blocks / target.processors * _DISPATCH_US
+    tail = _TAIL * max(latency_us, memory / waves, issue / waves) * (waves > 1)
+    busy = sum(part**_BLEND for part in (memory, issue, waves * latency_us, dispatch)) ** (1 / _BLEND)
+    return LAUNCH_US + float(busy) + tail

@@ -11,11 +11,18 @@ from loomtune.compiler.ir.build import flatten, unflatten
 from loomtune.compiler.ir.dtypes import size_of
 from loomtune.compiler.ir.index import alignment, from_terms, terms_of
 from loomtune.compiler.ir.traverse import loads, substitute
+from loomtune.compiler.lower.pipeline import Registers, share_registers
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
 from loomtune.compiler.target import WARP, Target
 from loomtune.tuner.rules.stages import Sizes
 
 PRODUCER_WARPS = 4
+# Shared memory to leave for a kernel's rings.
+MBARRIER_BYTES = 512
+
+
+def consumer_registers(target: Target, threads: int, resident_blocks: int, is_light: bool) -> Registers:
+    return share_registers(target, threads, PRODUCER_WARPS * WARP, resident_blocks, is_light)
 
 
 class Operand(NamedTuple):

@@ -165,7 +165,8 @@ class TiledProductRule(Rule):
 
     def apply(self, schedule: Schedule, knobs: Knobs) -> None:
         self.inline_prologues(schedule)
-        swap, tiles, steps, fills, inner = knobs["swap"], [], [], {}, []
+        swap, tiles, steps, inner = knobs["swap"], [], [], []
+        uses: dict[BlockHandle, tuple[BlockHandle, int, Operand]] = {}
         multiples = [knobs["rows"] * knobs["cluster"], knobs["columns"], knobs["depth"] * knobs["parts"]]
         results = []
         blocks = [member.stage.handle(schedule) for member in self.group.reductions]
@@ -175,11 +176,11 @@ class TiledProductRule(Rule):
                 block, multiples, [each.depth_first for each in operands], bool(swap)
             )
             for side, (source, operand) in enumerate(zip(sources, operands, strict=True)):
-                fills.setdefault(source, (block, side, operand))
+                uses.setdefault(source, (block, side, operand))
             results.append(result)
         outputs = self.outputs(schedule, results, swap)
-        fills = dict(self._stage(schedule, source, *use, knobs) for source, use in fills.items())
-        finishing = []
+        fills = dict(self._stage(schedule, source, *use, knobs) for source, use in uses.items())
+        finishing: list[LoopHandle] = []
         if knobs["parts"] > 1:
             blocks, finishing = self._split_depth(schedule, blocks[0], knobs)
         for block in blocks:

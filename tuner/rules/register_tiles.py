@@ -8,7 +8,7 @@ from itertools import product as combinations
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
 from loomtune.compiler.target import WARP
 from loomtune.tuner.rules.cost import shared_bytes_each
-from loomtune.tuner.rules.operands import PRODUCER_WARPS, Operand
+from loomtune.tuner.rules.operands import MBARRIER_BYTES, PRODUCER_WARPS, Operand
 from loomtune.tuner.rules.product import TiledProductRule
 from loomtune.tuner.rules.rule import Knobs, ceil_div
 
@@ -47,7 +47,7 @@ class RegisterTileRule(TiledProductRule):
                 continue
             tiles, room = (
                 batch * ceil_div(left, rows) * ceil_div(right, columns),
-                shared_bytes_each(target, resident) - 256,
+                shared_bytes_each(target, resident) - MBARRIER_BYTES,
             )
             for step in {
                 min(each, max(32 // size, 1 << (depth - 1).bit_length())) for each in (128 // size, 64 // size)
@@ -85,7 +85,7 @@ class RegisterTileRule(TiledProductRule):
                     yield knobs, self.estimate(knobs, step_us * slowdown, rows * columns / 20000)
 
     def _share(self, schedule: Schedule, rows: LoopHandle, columns: LoopHandle, knobs: Knobs) -> list[LoopHandle]:
-        """Neighbouring threads take neighbouring vectors, which keeps their reads of shared memory on distinct banks."""
+        """Neighbouring threads take neighbouring vectors, so their reads of shared memory fall on distinct banks."""
         parts = []
         for loop, count, operand in zip(
             (rows, columns), (knobs["thread_rows"], knobs["thread_columns"]), self.operands(0), strict=True

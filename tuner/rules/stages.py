@@ -125,7 +125,7 @@ class Stage:
         return [schedule.fuse(*group) if group[1:] else group[0] for group in members]
 
     def flatten(self, schedule: Schedule, *groups: Sequence[Var]) -> list[LoopHandle]:
-        """Like `arrange`, but each group becomes one axis, so that a flat temporary is read with no digits to rejoin."""
+        """Like `arrange`, but each group becomes one axis, so a flat temporary is read with no digits to rejoin."""
         if all(len(group) < 2 for group in groups):
             return self.arrange(schedule, *groups)
         axes = [axis.var for axis in self.block.axes]

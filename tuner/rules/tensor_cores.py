@@ -9,13 +9,12 @@ from loomtune.compiler.ir.dtypes import HALVES
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
 from loomtune.compiler.target import WARP
 from loomtune.tuner.rules.cost import shared_bytes_each
-from loomtune.tuner.rules.operands import PRODUCER_WARPS, Operand, deal_fragments
+from loomtune.tuner.rules.operands import MBARRIER_BYTES, Operand, consumer_registers, deal_fragments
 from loomtune.tuner.rules.product import TiledProductRule
 from loomtune.tuner.rules.rule import Knobs, ceil_div
 
 # Shared memory feeds the tensor cores this many bytes in the time of one multiprocessor's 4,096 operations.
 _SHARED_BYTES_PER_CYCLE, _OPERATIONS_PER_CYCLE = 128, 4096
-_MBARRIER_BYTES = 256
 
 
 class WarpgroupRule(TiledProductRule):
@@ -80,14 +79,14 @@ class WarpgroupRule(TiledProductRule):
         batch, left, right, depth = self.extents(tile["swap"])
         a, b = self.operands(tile["swap"])
         threads, count = self.threads(tile), len(self.products)
-        budget = target.registers_per_processor // resident
-        if target.capability == 90 and budget // (threads + PRODUCER_WARPS * WARP) >= 128:
-            registers = min((budget - (24 if a.is_box and b.is_box else 56) * PRODUCER_WARPS * WARP) // threads, 240)
-        else:
-            registers = min(budget // (threads + PRODUCER_WARPS * WARP), 255)
+        is_light = all(each.is_box or tile["pack"] >> n & 1 for n, each in enumerate(self.operands(0)))
+        registers = consumer_registers(target, threads, resident, is_light)
         # One instruction's accumulators must also fit in what a thread is launched with.
-        is_issuable = columns // tile["side_teams"] // 2 + 26 <= budget // (threads + PRODUCER_WARPS * WARP)
-        if rows * columns * count // threads + (30 if self.team_warps > 1 else 56) > registers or not is_issuable:
+        is_issuable = columns // tile["side_teams"] // 2 + 26 <= registers.at_launch
+        if (
+            rows * columns * count // threads + (30 if self.team_warps > 1 else 56) > registers.working
+            or not is_issuable
+        ):
             return
         tiles, steps = batch * ceil_div(left, rows) * ceil_div(right, columns), ceil_div(depth, tile["depth"])
         stage_bytes = (rows + columns * count) * tile["depth"] * a.size
@@ -97,9 +96,14 @@ class WarpgroupRule(TiledProductRule):
             chunks |= {
                 width for width in (columns, columns // 2, 64) if columns % width == 0 == width * self.output.size % 32
             }
-        is_paired = target.largest_cluster > 1 and left > rows and (b.is_box or tile["pack"]) and self.is_static
+        is_paired = (
+            target.largest_cluster > 1
+            and left > rows
+            and (b.is_box or tile["pack"] >> (1 - tile["swap"]) & 1)
+            and self.is_static
+        )
         for chunk, cluster, parts in combinations(chunks, (1, 2) if is_paired else (1,), self.splits(tiles, steps)):
-            room = shared_bytes_each(target, resident) - _MBARRIER_BYTES - rows * chunk * self.output.size
+            room = shared_bytes_each(target, resident) - MBARRIER_BYTES - rows * chunk * self.output.size
             persist = int(tiles > target.processors * resident and self.is_static)
             stages = min(room // stage_bytes, 12, ceil_div(steps, parts) * (4 if persist else 1))
             if (
