@@ -99,8 +99,10 @@ _APPROXIMATIONS = {
             -5.10294117e-4,
         ),
         _NEAREST.format("q"),
-        "$float32 tail = $scaled_exp((q - n) * 0.693147181f, t, q, $splat(-151.0f));",
-        _SIGNED.format("$select(x < 1.0f, p * x + x, 1.0f - tail)"),
+        # 2**q is small beside 1 and never subnormal, so a shorter series and an integer sum will do.
+        "$float32 f = q - n;",
+        _polynomial("power", "f", 0.00132764678, 0.00967554189, 0.0555071346, 0.240221202, 0.693146944, 1.00000012),
+        _SIGNED.format("$select(x >= 1.0f, 1.0f - ($float32)(($uint32)power + (($uint32)t << 23)), p * x + x)"),
     ),
 }  # fmt: skip
 APPROXIMATED = frozenset(_APPROXIMATIONS)
