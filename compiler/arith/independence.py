@@ -7,7 +7,7 @@ from math import gcd
 
 from loomtune.compiler.arith.digits import Access, bounds_under, dimensions, generic_subscript, is_symbol, same_walk
 from loomtune.compiler.arith.prove import prove
-from loomtune.compiler.ir import TRUE, ZERO, Affine, Call, Const, Expr, Load, Var
+from loomtune.compiler.ir import TRUE, ZERO, Affine, Buffer, Call, Const, Expr, Load, Var
 from loomtune.compiler.ir.build import all_of, conjuncts, flatten, le, lt
 from loomtune.compiler.ir.dtypes import INDEX
 from loomtune.compiler.ir.index import Terms, as_quotient, division_of, from_terms, terms_of
@@ -32,13 +32,24 @@ def independent(accesses: Sequence[Access], across: Collection[Expr], fixed: Col
     if _Knowledge([generic_subscript(form) for form in forms if form], fixed, common).has_all(wanted):
         return True
     if (walks := same_walk(accesses, outer)) is None:
-        return False
+        fewer = _moving_dimensions(accesses, outer)
+        return bool(fewer) and independent(fewer, across, fixed)
     renamed = [
         conjuncts(substitute(other, dict(zip(walk, walks[0], strict=True))))
         for (_, other), walk in zip(accesses, walks, strict=True)
     ]
     common = all_of(each for each in renamed[0] if all(each in others for others in renamed))
     return _tells_apart(first, wanted, fixed, common)
+
+
+def _moving_dimensions(accesses: Sequence[Access], outer: Collection[Var]) -> list[Access]:
+    """The accesses without the dimensions that no outer variable moves. Empty if there is nothing to drop or keep."""
+    buffer, rank = accesses[0][0].buffer, len(accesses[0][0].args)
+    kept = [n for n in range(rank) if any(not load.args[n].variables.isdisjoint(outer) for load, _ in accesses)]
+    if not 0 < len(kept) < rank == len(buffer.shape):
+        return []
+    part = Buffer(buffer.name, [buffer.shape[n] for n in kept], buffer.dtype)
+    return [(part[tuple(load.args[n] for n in kept)], guard) for load, guard in accesses]
 
 
 def _without_units(access: Access) -> Access:

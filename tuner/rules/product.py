@@ -124,12 +124,10 @@ class TiledProductRule(Rule):
                     * 1e6
                 )
             elif not operand.is_box:
-                issued += (
-                    elements
-                    / operand.lanes
-                    * (1 if operand.is_copy and operand.lanes * operand.size >= 4 else 4)
-                    / 4000
-                )
+                # Producers wait for whatever they cannot copy asynchronously, once in every step.
+                is_awaited = not operand.is_copy or operand.lanes * operand.size < 4
+                issued += elements / operand.lanes / 4000
+                issued += (elements / 40000 + ROUND_TRIP_US) / min(resident, each) * is_awaited
         busy = min(max(min(tiles, target.processors) / target.processors, 1 / _BURST), 1)
         fetch_us = fetched / (_CACHE_SPEEDUP * target.bytes_per_second / target.processors / busy) * 1e6
         ahead = max(knobs["stages"] - 1, 0.5) * min(resident, each)

@@ -57,6 +57,7 @@ class WarpgroupRule(TiledProductRule):
             line,
             *(each for each in (line // 4, line // 2) if depth <= each),
             *((2 * line,) * (depth >= 8 * line)),
+            *((4 * line,) * (depth >= 16 * line and not all(each.is_copy for each in self.operands(0)))),
         }
         for swap, pack, (teams, side_teams, rows, columns) in combinations(
             {0, int(left < 64 <= right)}, self.packings(), self._shapes()
