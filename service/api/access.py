@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import ipaddress
-from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from fastapi import Depends, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import HTTPBearer
 from starlette.datastructures import Headers
 
 from loomtune.service.api.context import service_of
 from loomtune.service.models import Scope
 from loomtune.service.settings import Settings
 from loomtune.service.store import tokens
-
-_BEARER = HTTPBearer(auto_error=False, description="From `loomtune token create`. Not needed on loopback.")
 
 
 def is_loopback(host: str) -> bool:
@@ -48,22 +45,28 @@ def why_foreign(headers: Headers, path: str, settings: Settings) -> str | None:
     return None if is_own else "requests from other web origins are refused"
 
 
-def _needs(scope: Scope) -> Any:
-    async def check(request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> None:
+class _Needs(HTTPBearer):
+    """The scheme and the check in one dependency, because each one adds to the time of every lookup."""
+
+    def __init__(self, scope: Scope) -> None:
+        description = "From `loomtune token create`. Not needed on loopback."
+        super().__init__(scheme_name="token", description=description, auto_error=False)
+        self._scope = scope
+
+    async def __call__(self, request: Request) -> None:
         service = await service_of(request)
         if not service.settings.require_tokens:
             return
+        given = await super().__call__(request)
         scopes = await run_in_threadpool(tokens.scopes_of, service.database, given.credentials) if given else None
         if scopes is None:
             reason = "the token is unknown or revoked" if given else "a bearer token is required"
             advice = "make one with `loomtune token create NAME`, and set LOOMTUNE_TOKEN"
             raise HTTPException(401, f"{reason}; {advice}", {"WWW-Authenticate": "Bearer"})
-        if scope not in scopes:
-            raise HTTPException(403, f"the token lacks the {scope} scope")
+        if self._scope not in scopes:
+            raise HTTPException(403, f"the token lacks the {self._scope} scope")
         request.state.scopes = scopes
 
-    return Depends(check)
 
-
-READ = _needs("read")
-SUBMIT = _needs("submit")
+READ = Depends(_Needs("read"))
+SUBMIT = Depends(_Needs("submit"))
