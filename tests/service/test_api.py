@@ -69,6 +69,20 @@ def test_refusals_are_problem_documents(http, service):
         assert "LOOMTUNE_MAX_BODY_BYTES" in problem(http.post("/v1/jobs", content=body), 413)["detail"]
 
 
+def test_submitted_text_is_never_run(http, tmp_path):
+    touch = f"open({str(tmp_path / 'touched')!r}, 'w')"
+    bodies = [
+        {"module": row_sum().replace("T.float32(0)", touch)},
+        {"module": row_sum().replace("T.float32(0)", 'T.call_extern("float32", "getpid")')},
+        {"module": f"N = {touch}\n{row_sum(columns='N')}"},
+        {"module": row_sum(), "schedule": f"sch.get_block({touch})"},
+    ]
+    for body in bodies:
+        for path in ("/v1/jobs", "/v1/schedules/apply"):
+            assert problem(http.post(path, json=body), 422)["line"]
+    assert not (tmp_path / "touched").exists()
+
+
 @pytest.mark.parametrize(
     ("headers", "status"),
     [

@@ -1,5 +1,7 @@
 """Servers and workers as the processes that an operator starts."""
 
+import os
+import signal
 import time
 from contextlib import closing
 
@@ -9,6 +11,7 @@ from installation import Installation, module_of, row_sum, until
 
 from loomtune.compiler.errors import RefusalError
 from loomtune.service.api.children import Children
+from loomtune.service.core import Service
 from loomtune.service.models import JobRequest
 from loomtune.service.settings import Settings
 from loomtune.service.store import tokens
@@ -51,6 +54,14 @@ def test_functions_spread_over_workers_which_drain_on_sigterm(service, migrated_
     assert [worker.status for worker in service.workers().items] == ["stopped"] * 2
     assert [task.status for task in tasks()] == ["queued"] * 2
     assert any(task.best for task in tasks())
+
+
+def test_a_node_starts_a_dead_worker_again():
+    with Installation() as installation, closing(Service(Settings(database_url=installation.database_url))) as service:
+        installation.start("worker", "--target", "cpu", "--all")
+        [first] = until(lambda: service.workers().items)
+        os.kill(first.pid, signal.SIGKILL)
+        assert until(lambda: service.workers().items[:-1])[0].pid != first.pid
 
 
 def test_reading_a_module_is_limited_in_time_and_memory():
