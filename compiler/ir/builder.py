@@ -291,7 +291,7 @@ class Builder:
     def block(self, name: str = "", annotations: Annotations | None = None) -> Scope[None]:
         """Its axes and guard come before its statements."""
         if self.grid is not None:
-            raise RefusalError("a hand-written kernel has no blocks")
+            raise RefusalError("a kernel that starts with T.device_entry() has no blocks")
         return self._open(BlockFrame(name or "block", dict(annotations or {})), None)
 
     def axis(self, name: str, kind: str, stop: object, value: object, start: object = 0) -> Expr:

@@ -11,19 +11,22 @@ from functools import partial
 from typing import Any
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import FALSE, ONE, ZERO, Buffer, Expr, Load, Var, build
+from loomtune.compiler.ir import FALSE, ONE, TRUE, ZERO, Buffer, Const, Expr, Load, Var, build
 from loomtune.compiler.ir.builder import Builder, Scope
 from loomtune.compiler.ir.construct.calls import invoke
 from loomtune.compiler.ir.construct.device import pointee
 from loomtune.compiler.ir.construct.grid import THREAD_VIEWS
-from loomtune.compiler.ir.construct.promote import as_index, condition, describe, element_type
+from loomtune.compiler.ir.construct.promote import INDEX_WIDTHS, as_index, condition, describe, element_type
+from loomtune.compiler.ir.dtypes import BITS
 from loomtune.compiler.ir.stmt import OPAQUE, REDUCE, SPATIAL
 from loomtune.compiler.script.values import (
     Handle,
     Region,
     Symbol,
+    Unbound,
     View,
     annotations_of,
+    at_offset,
     element,
     reshaped,
     sequence,
@@ -119,7 +122,7 @@ class Declarations:
         if declared.strides and len(declared.strides) != len(declared.shape):
             raise RefusalError("a buffer needs one stride for each dimension")
         if declared.elem_offset is not None:
-            first = reshaped(first, [first.buffer.size]).locate([self.builder.snapshot(as_index(declared.elem_offset))])
+            first = at_offset(first, self.builder.snapshot(as_index(declared.elem_offset)))
         return reshaped(first, self.builder.sizes(declared.shape), self.builder.sizes(declared.strides))
 
     def parameter(self, name: str, declared: BufferType) -> Buffer:
@@ -210,6 +213,24 @@ class Declarations:
     ) -> Alias:
         buffer = self.alloc_buffer(extents, dtype, scope=scope, annotations=annotations)
         return Alias(self.builder.call("address_of", buffer))
+
+    def allocate_const(self, data: object, dtype: object, extents: object, annotations: object = None) -> Alias:
+        buffer = self.builder.allocate("constants", self._sizes(extents), element_type(dtype))
+        if buffer.size is not Const(len(values := sequence(data))):
+            raise RefusalError("T.allocate_const needs one value for each element")
+        for offset, value in enumerate(values):
+            self.builder.store(buffer[tuple(build.unflatten(Const(offset), buffer.shape))], value)
+        return Alias(self.builder.call("address_of", buffer))
+
+    def load(self, dtype: object, data: object, index: object, predicate: object = True) -> Load:
+        if condition(predicate) is not TRUE:
+            raise RefusalError("put a predicate in an `if` or in T.if_then_else", code="unsupported")
+        found = at_offset(pointee(data), index)
+        _require_dtype(found.buffer, dtype or found.dtype)
+        return found
+
+    def store(self, data: object, index: object, value: object, predicate: object = True) -> None:
+        self.builder.store(self.load(None, data, index, predicate), value)
 
     def block(self, name: object = "", no_realize: object = False) -> Scope[None] | None:
         if name == "root" and self.builder.frames.depth == 1:
@@ -311,6 +332,12 @@ def _with(method: Callable[..., Any], **fixed: object) -> Callable[..., Any]:
     return lambda *args, **keywords: invoke("this call", method, args, keywords | fixed)
 
 
+def _variable(_: Declarations, first: object = None, dtype: object = "int32", name: object = None) -> Symbol | Unbound:
+    """`T.var` takes the type first, and `te.var` the name."""
+    kind = first if isinstance(first, str) and first in BITS else element_type(dtype)
+    return Symbol(None, kind == "int64") if kind in INDEX_WIDTHS else Unbound(kind)
+
+
 def _symbol(_: Declarations, name: object, dtype: object = "int32", **ignored: object) -> Symbol:
     return Symbol(text(name, "a symbol's name"), dtype == "int64")
 
@@ -346,6 +373,9 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "alloc_tensor": Declarations.alloc_tensor,
     "alloc_scalar": Declarations.alloc_scalar,
     "allocate": Declarations.allocate,
+    "allocate_const": Declarations.allocate_const,
+    "load": Declarations.load,
+    "store": Declarations.store,
     "func_attr": Declarations.func_attr,
     "attr": Declarations.attr,
     "launch_thread": Declarations.launch_thread,
@@ -357,7 +387,7 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "env_thread": lambda _, thread_tag, dtype=None: Thread(text(thread_tag, "a thread axis")),
     "meta_var": lambda _, value: Alias(value),
     "Range": lambda _, begin, end: (begin, end),
-    "var": lambda _, dtype, name=None: Symbol(None, dtype == "int64"),
+    "var": _variable,
     "TypeVar": _with(_symbol, dtype="int64"),
-    **dict.fromkeys(("dynamic", "Var", "SizeVar"), _symbol),
+    **dict.fromkeys(("dynamic", "Var", "SizeVar", "size_var"), _symbol),
 }

@@ -14,12 +14,25 @@ from loomtune.compiler.ir import ONE, ZERO, Buffer, Const, Expr, build
 from loomtune.compiler.ir.builder import Builder
 from loomtune.compiler.ir.construct import limits
 from loomtune.compiler.ir.construct.calls import canonical_name, invoke
+from loomtune.compiler.ir.construct.device import pointee
 from loomtune.compiler.ir.construct.promote import Long, as_index, condition, convert, describe, integer, scalar
-from loomtune.compiler.ir.dtypes import BITS, FLOATS
+from loomtune.compiler.ir.dtypes import BITS, FLOATS, POINTER
 from loomtune.compiler.ir.traverse import substitute
 from loomtune.compiler.script.declarations import BufferType, Declarations
 from loomtune.compiler.script.source import placed
-from loomtune.compiler.script.values import Enumeration, Macro, Path, Region, Symbol, View, element, reshaped, text
+from loomtune.compiler.script.values import (
+    Enumeration,
+    Macro,
+    Path,
+    Region,
+    Symbol,
+    Unbound,
+    View,
+    at_offset,
+    element,
+    reshaped,
+    text,
+)
 
 OPERATORS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "floormod",
@@ -31,15 +44,17 @@ OPERATORS: dict[type, str] = {
 # Printed modules have their imports commented out.
 PRELUDE: dict[str, Any] = {
     **dict.fromkeys(("T", "Tx", "I", "tvm", "tir", "tirx"), Path()),
-    **{name: Path(name) for name in ("range", "min", "max", "abs", "len", "int", "float", "TypeVar", "math")},
+    **{name: Path(name) for name in ("range", "min", "max", "abs", "pow", "round", "len", "int", "float", "bool")},
+    **{name: Path(name) for name in ("TypeVar", "math")},
     "R": Path("relax"),
 }
-_NUMBERS = {"math.pi": math.pi, "math.e": math.e, "math.inf": math.inf, "math.nan": math.nan}
-_CONSTANT_MATH = {f"math.{name}": getattr(math, name) for name in ("sqrt", "log", "log2", "exp", "ceil", "floor")}
+_NUMBERS = {f"math.{name}": getattr(math, name) for name in ("pi", "tau", "e", "inf", "nan")}
+_MATH_FUNCTIONS = "sqrt log log2 log10 exp pow ceil floor sin cos tan tanh erf gcd"
+_CONSTANT_MATH = {f"math.{name}": getattr(math, name) for name in _MATH_FUNCTIONS.split()}
 _BUFFER_ATTRIBUTES = {"shape", "dtype", "data", "source", "buffer", "elem_offset", "ptr_to", "view", "astype"}
 _LAZY_ARGUMENTS = {"if_then_else": 1, "and": 1, "or": 1, "all": 1, "any": 1, "cuda.wait_until": 2}
 # Regions are derived from the body, and the rest speak to TVM's own passes.
-_IGNORED = {"reads", "writes", "target", "hint", "index_map", "preflattened_buffer"}
+_IGNORED = {"reads", "writes", "target", "hint", "index_map", "preflattened_buffer", "realize", "func_name"}
 _UNDEFINED = object()
 
 
@@ -71,9 +86,41 @@ class Evaluator:
     def _constant(self, node: ast.Constant) -> Any:
         if isinstance(node.value, int):
             limits.require(node.value.bit_length(), limits.CONSTANT_BITS, "the number of bits in a constant")
-        elif not (node.value is None or isinstance(node.value, str | float)):
+        elif not (node.value is None or node.value is ... or isinstance(node.value, str | float)):
             raise RefusalError(f"{describe(node.value)} is not a supported constant")
-        return node.value
+        return None if node.value is ... else node.value
+
+    def _formatted(self, node: ast.JoinedStr) -> str:
+        parts = [self.value(part.value if isinstance(part, ast.FormattedValue) else part) for part in node.values]
+        is_bare = all(getattr(part, "format_spec", None) is None for part in node.values)
+        if not is_bare or not all(isinstance(part, str | int) for part in parts):
+            raise RefusalError("an f-string may hold constant text and integers, with no format")
+        limits.require(sum(len(str(part)) for part in parts), limits.SEQUENCE_LENGTH, "the length of an f-string")
+        return "".join(map(str, parts))
+
+    def value_with(self, names: dict[str, Any], node: ast.expr) -> Any:
+        outer, self.names = self.names, self.names | names
+        self.builder.validator.spend(len(outer) // 16 + sum(4 for _ in ast.walk(node)))
+        try:
+            return self.value(node)
+        finally:
+            self.names = outer
+
+    def _comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
+        match node.generators:
+            case [ast.comprehension(ast.Name(name), source, [])]:
+                return tuple(self.value_with({name: item}, node.elt) for item in _items(self.value(source)))
+        raise RefusalError("a comprehension may have one `for` over one name, and no `if`", code="unsupported")
+
+    def _let(self, node: ast.Call) -> Any:
+        match node:
+            case ast.Call(_, [body], [ast.keyword("where", ast.Dict([ast.Name(name)], [value]))]):
+                declared = self.names.get(name)
+                bound = (
+                    convert(self.value(value), declared.dtype) if isinstance(declared, Unbound) else self.value(value)
+                )
+                return self.value_with({name: bound}, body)
+        raise RefusalError("T.Let takes an expression and where={name: value}")
 
     def _name(self, node: ast.Name) -> Any:
         if (found := self.names.get(node.id, _UNDEFINED)) is _UNDEFINED:
@@ -156,6 +203,9 @@ class Evaluator:
             raise RefusalError(f"the operator {type(operator).__name__} is not supported", code="unsupported")
         if op == "pow":
             return self._power(left, right)
+        if op == "mul" and isinstance(left, tuple) and isinstance(right, int):
+            limits.require(max(len(left), 1) * abs(right), limits.SEQUENCE_LENGTH, "the length of a list")
+            return left * right
         if isinstance(left, tuple | str) and type(left) is type(right):
             if op == "add" and isinstance(left, tuple) and isinstance(right, tuple):
                 limits.require(len(left) + len(right), limits.SEQUENCE_LENGTH, "the length of a list")
@@ -226,6 +276,10 @@ class Evaluator:
             return load
         if isinstance(source, tuple):
             return self._item(source, inside)
+        if isinstance(source, dict) and isinstance(key := self.value(inside), str) and key in source:
+            return self._adopted(source[key])
+        if isinstance(source, Expr) and source.dtype == POINTER:
+            return at_offset(pointee(source), self.value(inside))
         if isinstance(source, Path) and source.name in ("Buffer", "Tensor"):
             return self.declarations.call(source.name, self.values(parts), {})
         raise RefusalError(f"{describe(source)} cannot be subscripted")
@@ -277,7 +331,7 @@ class Evaluator:
             return _settle(Path(path))
         owner, attribute = self.value(node.value), node.attr
         if isinstance(owner, Enumeration) and attribute in owner.members:
-            return owner.members[attribute]
+            return self._adopted(owner.members[attribute])
         if isinstance(owner, int) and attribute == "value":
             return owner
         if isinstance(owner, Buffer | View | Expr):
@@ -320,8 +374,11 @@ class Evaluator:
         if name == "int64" and len(node.args) == 1 and type(only := node.args[0]) is ast.Constant:
             if type(only.value) is int and only.value < 2**63:
                 return Long(only.value)
-        elif name in _IGNORED:
+        elif name in _IGNORED or name == "handle":
             return Path(name)
+        elif name == "Let":
+            return self._let(node)
+        name = _dtype_of(name) or name
         if not self.declarations.knows(name) and not self.builder.knows(name) and name not in _PYTHON:
             raise RefusalError(f"{ast.unparse(node.func)} is not supported", code="unsupported")
         args, keywords = self.arguments(node, _LAZY_ARGUMENTS.get(name))
@@ -329,8 +386,8 @@ class Evaluator:
             return self.declarations.call(name, args, keywords)
         if name in _PYTHON:
             return invoke(name, _PYTHON[name], args, keywords)
-        if not args and name in ("int32", "int64"):
-            return Symbol(None, name == "int64")
+        if not args and name in BITS and "value" not in keywords:
+            return self.declarations.call("var", (name,), {})
         return self.builder.call(name, *args, **keywords)
 
     def _call_value(self, node: ast.Call) -> Any:
@@ -345,10 +402,14 @@ class Evaluator:
         return invoke("this call", callee, args, keywords)
 
 
+def _dtype_of(dotted: str) -> str | None:
+    """`T.float32` and `np.float32` are the dtype's name."""
+    name = canonical_name(dotted.removeprefix("math."))
+    return name if name in BITS else None
+
+
 def _settle(path: Path) -> Any:
-    """`T.float32` is the dtype's name."""
-    name = canonical_name(path.name)
-    return name if name in BITS else _NUMBERS.get(path.name, path)
+    return _dtype_of(path.name) or _NUMBERS.get(path.name, path)
 
 
 def _items(value: object) -> tuple[Any, ...]:
@@ -366,7 +427,17 @@ def _constant_math(function: Callable[..., float], /, *args: object) -> float:
         raise RefusalError(f"cannot compute this constant: {error}") from None
 
 
+def _range(*bounds: object) -> tuple[int, ...]:
+    numbers = [integer(bound, "a bound of a range outside a loop") for bound in bounds]
+    if not 1 <= len(numbers) <= 3 or numbers[2:] == [0]:
+        raise RefusalError("a range takes one to three integers, and its step cannot be zero")
+    items = tuple(range(*numbers)[: limits.SEQUENCE_LENGTH + 1])
+    limits.require(len(items), limits.SEQUENCE_LENGTH, "the length of a list")
+    return items
+
+
 _PYTHON: dict[str, Callable[..., Any]] = {
+    "range": _range,
     "len": lambda items: len(_items(items)),
     "int": lambda x: convert(x, "int32") if isinstance(x, Expr) else _constant_math(int, x),
     "float": lambda x: convert(x, "float32") if isinstance(x, Expr) else _python_float(x),
@@ -384,6 +455,9 @@ _METHODS: dict[type, Callable[[Evaluator, Any], Any]] = {
     ast.Tuple: Evaluator._tuple,
     ast.List: Evaluator._tuple,
     ast.Dict: Evaluator._dict,
+    ast.JoinedStr: Evaluator._formatted,
+    ast.ListComp: Evaluator._comprehension,
+    ast.GeneratorExp: Evaluator._comprehension,
     ast.BinOp: Evaluator._binary,
     ast.UnaryOp: Evaluator._unary,
     ast.BoolOp: Evaluator._logic,

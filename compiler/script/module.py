@@ -6,6 +6,7 @@ import ast
 import gc
 from collections.abc import Mapping
 from functools import reduce
+from itertools import takewhile
 from typing import Any
 
 from loomtune.compiler.errors import RefusalError
@@ -56,9 +57,16 @@ class _ModuleReader:
         self._reader = StatementReader(Builder(), self._names)
         self._functions: dict[str, Function] = {}
         self._notices: list[str] = []
+        self._factories: dict[str, ast.FunctionDef] = {}
+        self._called: set[str] = set()
 
     def read(self) -> Module:
         self._suite(self._source.statements)
+        for factory in list(self._factories.values()):
+            if factory.name not in self._called and len(factory.args.args) == len(factory.args.defaults):
+                self._suite([ast.copy_location(_call_of(factory), factory)])
+            elif factory.name not in self._called:
+                self._notices.append(f"line {factory.lineno}: skipped {factory.name}, which is never given arguments")
         if unknown := sorted(self._constants.keys() - self._replaced):
             raise RefusalError(f"the module has no constant named {', '.join(unknown)}")
         if not self._functions:
@@ -91,16 +99,50 @@ class _ModuleReader:
             self._class(stmt)
         elif isinstance(stmt, ast.Assign | ast.AnnAssign) and stmt.value is not None:
             self._assign(stmt, stmt.targets if isinstance(stmt, ast.Assign) else [stmt.target], stmt.value)
+        elif isinstance(stmt, ast.AugAssign) and isinstance(stmt.target, ast.Name):
+            self._assign(stmt, [stmt.target], ast.copy_location(ast.BinOp(stmt.target, stmt.op, stmt.value), stmt))
+        elif isinstance(stmt, ast.If) and _is_main_test(stmt.test) and self._holds_functions(stmt):
+            self._suite(stmt.body)
+        elif isinstance(stmt, ast.Expr) and self._calls_factory(stmt.value):
+            return
         elif not (isinstance(stmt, ast.Pass) or (isinstance(stmt, ast.Expr) and self._is_remark(stmt.value))):
             self._skip(stmt, "it is not TVMScript")
+
+    def _holds_functions(self, node: ast.FunctionDef | ast.If) -> bool:
+        definitions = (each for each in node.body if isinstance(each, ast.FunctionDef | ast.ClassDef))
+        marks = {self._head(decorator) for each in definitions for decorator in each.decorator_list}
+        return not marks.isdisjoint(("prim_func", "function", "ir_module"))
+
+    def _calls_factory(self, node: ast.expr) -> bool:
+        """Reads the functions that a plain Python function defines, with the arguments of this call."""
+        if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+            return False
+        if (factory := self._factories.pop(node.func.id, None)) is None:
+            return False
+        self._read_factory(factory, *self._reader.arguments(node))
+        # It is out of the table while it is read, so that it cannot call itself.
+        self._factories[node.func.id] = factory
+        return True
+
+    def _read_factory(self, node: ast.FunctionDef, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        outer = self._names.copy()
+        self._reader.builder.validator.spend(len(outer) + sum(4 for _ in ast.walk(node)))
+        self._names.update(self._reader.parameters(node.args, args, keywords))
+        self._called.add(node.name)
+        self._suite(list(takewhile(lambda stmt: not isinstance(stmt, ast.Return), node.body)))
+        self._names.clear()
+        self._names.update(outer)
 
     def _is_remark(self, node: ast.expr) -> bool:
         callee = self._reader.path(node.func) if isinstance(node, ast.Call) else None
         return isinstance(node, ast.Constant) or callee in ("module_attrs", "module_global_infos")
 
     def _skip(self, stmt: ast.stmt, reason: str) -> None:
-        """Whatever it might have assigned has no known value from here on."""
         self._notices.append(f"line {stmt.lineno}: skipped a statement: {reason}")
+        self._forget(stmt, reason)
+
+    def _forget(self, stmt: ast.stmt, reason: str) -> None:
+        """Whatever it might have assigned has no known value from here on."""
         for node in ast.walk(stmt):
             changed = node.value if isinstance(node, ast.Subscript | ast.Attribute) else node
             is_call_on_list = isinstance(node, ast.Attribute) and isinstance(changed, ast.Name)
@@ -111,6 +153,9 @@ class _ModuleReader:
                 self._names[changed.id] = RefusalError(reason, stmt.lineno)
 
     def _assign(self, stmt: ast.stmt, targets: list[ast.expr], node: ast.expr) -> None:
+        if self._calls_factory(node):
+            self._forget(stmt, "it is a function")
+            return
         try:
             value = self._reader.value(node)
             for target in targets:
@@ -134,7 +179,11 @@ class _ModuleReader:
 
     def _class(self, node: ast.ClassDef) -> None:
         if not any(self._reader.path(base) in ("Enum", "IntEnum") for base in node.bases):
+            assigned = [stmt.targets[0] for stmt in node.body if isinstance(stmt, ast.Assign)]
+            self._names[node.name] = RefusalError("one function of a module cannot call another", node.lineno)
             self._suite(node.body)
+            if names := [target.id for target in assigned if isinstance(target, ast.Name)]:
+                self._names[node.name] = Enumeration({name: self._names.get(name) for name in names})
             return
         members: dict[str, Any] = {}
         for stmt in node.body:
@@ -165,10 +214,23 @@ class _ModuleReader:
             self._functions[node.name] = _function(node, StatementReader(builder, self._names), symbols)
             self._nodes += builder.validator.nodes
             limits.require(self._nodes, self._node_limit, "the number of operations in a module of this size")
+        elif self._holds_functions(node):
+            self._factories[node.name] = node
         elif set(marks) <= {"macro", "inline", "staticmethod"}:
             self._names[node.name] = Macro(node, {})
         else:
             self._skip(node, f"the decorator of {node.name} is not @T.prim_func")
+
+
+def _is_main_test(test: ast.expr) -> bool:
+    match test:
+        case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
+            return True
+    return False
+
+
+def _call_of(function: ast.FunctionDef) -> ast.stmt:
+    return ast.Expr(ast.Call(ast.Name(function.name), [], []))
 
 
 def _imported(dotted: str) -> Path:
@@ -216,10 +278,10 @@ def _function(node: ast.FunctionDef, reader: StatementReader, symbols: list[str]
 def _parameter(arg: ast.arg, reader: StatementReader, survey: Survey) -> Buffer | Handle | Expr:
     if arg.annotation is None:
         raise RefusalError(f"the parameter {arg.arg} needs a type, such as T.Buffer(shape, dtype)")
-    if reader.path(arg.annotation) == "handle":
+    declared = reader.value(arg.annotation)
+    if declared == Path("handle"):
         reader.declarations.handles[arg.arg] = None
         return Handle(arg.arg)
-    declared = reader.value(arg.annotation)
     if isinstance(declared, BufferType):
         return reader.declarations.parameter(arg.arg, declared)
     if isinstance(declared, Path) and declared.name in ("int", "float"):

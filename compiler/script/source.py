@@ -13,6 +13,9 @@ from loomtune.compiler.ir.construct import limits
 _TYPE_PARAMETERS = re.compile(r"\bdef[ \t]+\w+[ \t]*(\[[\w\s,:.]{0,4096}\][ \t]*\()")
 # Regions are derived, never read. Parsing them would take a third of the time.
 _REGIONS = re.compile(r"(\n[ \t]+)T\.(?:reads|writes)\(([^\n#;'\"\\]*)\)(?=\n)")
+# What a paste from a web page or from Markdown brings along.
+_HARD_INDENT = re.compile("^[ \t]*\xa0[ \t\xa0]*", re.MULTILINE)
+_FENCE = re.compile(r"^[ \t]*```\w*[ \t]*$", re.MULTILINE)
 _FIRST_CODE = re.compile(r"^([ \t]*)[^\s#]", re.MULTILINE)
 
 
@@ -30,6 +33,8 @@ def read_source(text: str | bytes) -> Source:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise RefusalError("the module is not UTF-8 text: save it as UTF-8", line, code="syntax") from None
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = _HARD_INDENT.sub(lambda m: m[0].replace("\xa0", " "), text) if "\xa0" in text else text
+    text = _FENCE.sub("", text) if "```" in text else text
     text, type_parameters = _lift_type_parameters(text)
     text = _REGIONS.sub(lambda m: m[1] + "pass" if m[2].count("(") == m[2].count(")") else m[0], text)
     first = _FIRST_CODE.search(text)

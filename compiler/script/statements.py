@@ -18,14 +18,14 @@ from loomtune.compiler.script.declarations import Alias, BufferType
 from loomtune.compiler.script.expressions import Evaluator
 from loomtune.compiler.script.source import placed
 from loomtune.compiler.script.survey import BREAK, CONTINUE, RETURN, Survey, jump_of
-from loomtune.compiler.script.values import Macro, Symbol, View, annotations_of, text
+from loomtune.compiler.script.values import Macro, Symbol, Unbound, View, annotations_of, text
 
 _LOOP_KINDS = {
     "range": SERIAL, "serial": SERIAL, "parallel": PARALLEL, "vectorized": VECTORIZED, "unroll": UNROLLED,
     "thread_binding": BOUND,
 }  # fmt: skip
 _MACRO_DEPTH = 12
-_DECLARED = Alias | BufferType | Scope | Symbol | View
+_DECLARED = Alias | BufferType | Scope | Symbol | Unbound | View
 _UNBOUND = object()
 
 
@@ -141,6 +141,10 @@ class StatementReader(Evaluator):
         if not isinstance(node.iter, ast.Call) or form is None or (form != "grid" and form not in _LOOP_KINDS):
             raise RefusalError(f"a loop runs over {', T.'.join(_LOOP_KINDS)} or T.grid", code="unsupported")
         args, keywords = self.arguments(node.iter)
+        whole = targets[0].value if len(targets) == 1 and isinstance(targets[0], ast.Starred) else node.target
+        if form == "grid" and isinstance(whole, ast.Name) and (whole is not node.target or len(args) > 1):
+            self.define(whole.id, tuple(self.builder.loop(whole.id, extent).value for extent in args))
+            return
         if len(names) != len(targets) or len(names) != (len(args) if form == "grid" else 1):
             raise RefusalError("a loop needs one name for each extent")
         if form != "grid":
@@ -191,11 +195,22 @@ class StatementReader(Evaluator):
         for item in node.items:
             if not isinstance(item.context_expr, ast.Call):
                 raise RefusalError("`with` takes a call such as T.sblock(...) or T.init()")
+            match item.context_expr:
+                case ast.Call(callee, [ast.Name(name), bound], []) if self.path(callee) == "let":
+                    self._let_declared(name, bound)
+                    continue
+                case ast.Call(callee, [bound], [ast.keyword("var", ast.Name(name))]) if self.path(callee) == "LetStmt":
+                    self._let_declared(name, bound)
+                    continue
             value = self.value(item.context_expr)
             if item.optional_vars is not None:
                 self._assign_to(item.optional_vars, value, is_declaration=True)
         self._name_threads()
         self._inside(depth, count, node.body)
+
+    def _let_declared(self, name: str, bound: ast.expr) -> None:
+        declared = self.names.get(name)
+        self._bind(name, self.value(bound), declared.dtype if isinstance(declared, Unbound) else None, False)
 
     def _expression(self, node: ast.Expr) -> None:
         self.builder.evaluate(self.value(node.value))
@@ -325,7 +340,7 @@ class StatementReader(Evaluator):
         node = macro.node
         self.builder.validator.spend(len(macro.names) // 16 + sum(4 for _ in ast.walk(node)))
         outer = self.names, self._depths, self._hidden, self.survey, self._span, self._flags
-        self.names = macro.names | self._parameters(node.args, args, keywords)
+        self.names = macro.names | self.parameters(node.args, args, keywords)
         self._depths, self._hidden, self._flags = {}, [], {}
         self._macro_depth += 1
         try:
@@ -342,7 +357,7 @@ class StatementReader(Evaluator):
             self._macro_depth -= 1
             self.names, self._depths, self._hidden, self.survey, self._span, self._flags = outer
 
-    def _parameters(
+    def parameters(
         self, signature: ast.arguments, args: tuple[object, ...], keywords: dict[str, Any]
     ) -> dict[str, Any]:
         names = [arg.arg for arg in (*signature.posonlyargs, *signature.args)]

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from functools import cached_property
 
 BREAK, CONTINUE, RETURN = "break", "continue", "return"
-_JUMP_CALLS = {"break_loop": BREAK, "continue_loop": CONTINUE, "thread_return": RETURN}
+_JUMP_CALLS = {"break_loop": BREAK, "continue_loop": CONTINUE, "thread_return": RETURN, "ret": RETURN}
 _JUMP_NODES: dict[type, str] = {ast.Break: BREAK, ast.Continue: CONTINUE, ast.Return: RETURN}
 _SIZED = {"range", "serial", "grid", "parallel", "vectorized", "unroll", "thread_binding", "launch_thread", "cta_id"}
 _SIZED |= {"Buffer", "Tensor", "match_buffer", "decl_buffer", "LaunchConfig", "cluster_id"}
@@ -22,7 +22,12 @@ def _callee(node: ast.AST) -> str:
 
 
 def jump_of(stmt: ast.stmt) -> str | None:
-    return _JUMP_CALLS.get(_callee(stmt.value)) if type(stmt) is ast.Expr else _JUMP_NODES.get(type(stmt))
+    if type(stmt) is not ast.Expr:
+        return _JUMP_NODES.get(type(stmt))
+    call = stmt.value
+    if isinstance(call, ast.Call) and _callee(call) == "evaluate" and call.args:
+        call = call.args[0]
+    return _JUMP_CALLS.get(_callee(call))
 
 
 class Survey:

@@ -10,11 +10,14 @@ from typing import Any
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Buffer, Const, Expr, Load, build
 from loomtune.compiler.ir.construct import limits
-from loomtune.compiler.ir.construct.promote import describe, integer
+from loomtune.compiler.ir.construct.promote import as_index, describe, integer
 from loomtune.compiler.ir.dtypes import FLOATS
 
 # Packages that lead to the one namespace that TVM's releases call `T` and `I`.
 _PACKAGES = {"tvm", "tvm_tirx", "script", "tir", "tirx", "s_tir", "ir", "parser", "ir_builder", "typing", "enum"}
+_PACKAGES |= {"te"}
+# NumPy's constants and scalar functions are read as those of `math`.
+_RENAMED = {"numpy": "math"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +29,7 @@ class Path:
     def child(self, attribute: str) -> Path:
         if self.name:
             return Path(f"{self.name}.{attribute}")
-        return self if attribute in _PACKAGES else Path(attribute)
+        return self if attribute in _PACKAGES else Path(_RENAMED.get(attribute, attribute))
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,13 @@ class Symbol:
 
     name: str | None
     is_wide: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Unbound:
+    """From `T.float32()`: a name that `T.Let` or `T.LetStmt` will give a value."""
+
+    dtype: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +62,8 @@ class Macro:
 
 @dataclass(eq=False, slots=True)
 class Enumeration:
+    """An enum, or a class of constants."""
+
     members: dict[str, Any]
 
 
@@ -101,6 +113,10 @@ def reshaped(first: Load, shape: Sequence[Expr], strides: Sequence[Expr] = ()) -
         return Load(buffer, tuple(build.unflatten(start + offset, buffer.shape)))
 
     return View(buffer, tuple(shape), locate)
+
+
+def at_offset(first: Load, offset: object) -> Load:
+    return reshaped(first, [first.buffer.size]).locate([as_index(offset)])
 
 
 def sequence(value: object) -> tuple[Any, ...]:

@@ -70,10 +70,12 @@ def _typed(dtype: str, _: Arithmetic, /, value: object) -> object:
     )
 
 
-def _cast(_: Arithmetic, first: object, second: object = None, dtype: object = None) -> Expr:
+def _cast(
+    _: Arithmetic, first: object = None, second: object = None, dtype: object = None, value: object = None
+) -> Expr:
     """`T.Cast` takes the type first, and `T.cast` the value."""
-    target, value = (first, second) if isinstance(first, str) else (dtype or second, first)
-    return convert(value, dtypes.INDEX if target == dtypes.INDEX else element_type(target))
+    target, given = (first, second) if isinstance(first, str) else (dtype or second, first)
+    return convert(given if value is None else value, dtypes.INDEX if target == dtypes.INDEX else element_type(target))
 
 
 def _reinterpret(types: Arithmetic, first: object, second: object = None, dtype: object = None) -> Expr:
@@ -88,7 +90,9 @@ def _logic(op: str, _: Arithmetic, first: object, /, *rest: object) -> Expr:
     return reduce(partial(build.call, op), map(condition, rest), condition(first))
 
 
-def _extreme(op: str, types: Arithmetic, first: object, second: object, /, *rest: object) -> object:
+def _extreme(
+    op: str, types: Arithmetic, first: object, second: object, /, *rest: object, dtype: object = None
+) -> object:
     return reduce(partial(types.binary, op), (second, *rest), first)
 
 
@@ -120,17 +124,16 @@ def _unary(op: str, types: Arithmetic, /, x: object, *, dtype: object = None) ->
     return types.unary(op, x)
 
 
-def _choose(op: str, types: Arithmetic, /, cond: object, t: object, f: object, *, dtype: object = None) -> Expr:
-    return types.choose(op, cond, t, f)
-
-
 _CALLS: dict[str, Callable[..., object]] = {
     **{name: partial(_binary, name) for name in BINARY},
     **{name: partial(_typed, name) for name in dtypes.BITS},
     **{name: partial(_unary, name) for name in ("not", "isnan", "isinf", "isfinite")},
     **{name: partial(_logic, name) for name in ("and", "or")},
     **{name: partial(_extreme, name) for name in ("min", "max")},
-    **{name: partial(_choose, name) for name in ("select", "if_then_else")},
+    "select": lambda types, condition, true_value, false_value: types.choose(
+        "select", condition, true_value, false_value
+    ),
+    "if_then_else": lambda types, cond, t, f, dtype=None: types.choose("if_then_else", cond, t, f),
     "cast": _cast,
     "reinterpret": _reinterpret,
     "min_value": partial(_limit, dtypes.lowest),

@@ -14,6 +14,8 @@ from loomtune.compiler.ir.stmt import (
     BOUND,
     CLUSTER_AXIS,
     GRID_AXES,
+    NOTHING,
+    REDUCE,
     THREAD_AXES,
     Allocate,
     Block,
@@ -22,8 +24,9 @@ from loomtune.compiler.ir.stmt import (
     Stmt,
     seq,
     statements,
+    when,
 )
-from loomtune.compiler.ir.traverse import Rewriter, walk
+from loomtune.compiler.ir.traverse import Rewriter, map_children, walk
 
 # Each view of a block's threads: its stride in a thread's number, and its extent if it wraps round.
 THREAD_VIEWS: dict[str, tuple[int, int | None]] = {
@@ -142,8 +145,18 @@ def _bind(axes: dict[str, Var], body: Stmt) -> Stmt:
     return body
 
 
+def _without_blocks(stmt: Stmt) -> Stmt:
+    stmt = map_children(stmt, _without_blocks)
+    if not isinstance(stmt, Block):
+        return stmt
+    is_first = build.all_of(build.lt(axis.var, 1) for axis in stmt.axes if axis.kind == REDUCE)
+    body = seq([NOTHING if stmt.init is None else when(is_first, stmt.init), stmt.body])
+    return when(stmt.guard, Rewriter({axis.var: axis.value for axis in stmt.axes}).stmt(body))
+
+
 def from_bound_loops(body: Stmt) -> Stmt:
     """A kernel whose threads come from `T.launch_thread` or bound loops, in the form that `Grid.wrap` gives."""
+    body = _without_blocks(body)
     axes: dict[str, Var] = {}
     declarations: list[Stmt] = []
     while statements(body):

@@ -19,6 +19,7 @@ from loomtune.compiler.ir.traverse import nodes
 Number = int | float
 INDEX_WIDTHS = ("int32", "int64")
 
+_OTHER_NAMES = {"int": "int32", "uint": "uint32", "float": "float32", "uint1": BOOL}
 _BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor", "shift_left", "shift_right"}
 _DIVISIONS = {"div", "floordiv", "floormod", "truncmod"}
 _RING = {"add", "sub", "mul", "neg"}
@@ -53,6 +54,7 @@ def describe(value: object) -> str:
 
 
 def element_type(name: object) -> str:
+    name = _OTHER_NAMES.get(name, name) if isinstance(name, str) else name
     if not isinstance(name, str) or name not in BITS:
         raise RefusalError(f"unsupported dtype: {describe(name)}; the dtypes are {', '.join(BITS)}")
     return name
@@ -354,6 +356,9 @@ def _narrowed(value: Expr | Number, other: Expr | Number) -> Expr | Number:
 
 
 def _on_floats(op: str, left: Expr, right: Expr) -> Expr:
-    if op in _BITWISE or op in ("floordiv", "floormod"):
+    if op in _BITWISE:
         raise RefusalError(f"{op} needs integers, not {left.dtype}")
+    if op in ("floordiv", "floormod"):
+        quotient = build.call("floor", left / right)
+        return quotient if op == "floordiv" else left - quotient * right
     return build.call({"truediv": "div", "truncmod": "fmod"}.get(op, op), left, right)
