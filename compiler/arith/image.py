@@ -170,10 +170,11 @@ class Image:
                     upper = Var(high.name, high.extent)
                     self._replace({high: extent_of(high) - 1 - upper}, [upper])
                 whole = Var(high.name, (extent_of(high) - 1) * abs(step) + size)
-                top = whole // abs(step)
+                top, rest = whole // abs(step), whole % abs(step)
                 if may_overlap:
                     self.overlaps, top = True, binary("min", top, extent_of(high) - 1)
-                self._replace({upper: ZERO, low: whole}, [whole], {upper: top, low: whole - top * abs(step)})
+                    rest = whole - top * abs(step)
+                self._replace({upper: ZERO, low: whole}, [whole], {upper: top, low: rest})
                 return True
         return False
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from loomtune.compiler.ir import reducers
 from loomtune.compiler.ir.build import call, cast, with_args
-from loomtune.compiler.ir.dtypes import BOOL, is_integer, widened
-from loomtune.compiler.ir.expr import ZERO, Call, Const, Expr, Load, Var
+from loomtune.compiler.ir.dtypes import BOOL, INDEX, is_integer, widened
+from loomtune.compiler.ir.expr import LARGEST_SIZE, ZERO, Call, Const, Expr, Load, Var
 from loomtune.compiler.ir.index import terms_of
 from loomtune.compiler.ir.stmt import REDUCE, Block, If, Let, Stmt, Store, statements
 from loomtune.compiler.ir.traverse import Rewriter, loads, substitute
@@ -188,7 +188,14 @@ def _coupled(updates: dict[Load, Expr]) -> Reduction | None:
 def position_of(values: Sequence[Expr]) -> Expr:
     """The index that an argmax or argmin records."""
     index = values[0]
-    return _without_integer_casts(index.args[2] if isinstance(index, Call) and index.op == "select" else index)
+    index = _without_integer_casts(index.args[2] if isinstance(index, Call) and index.op == "select" else index)
+    # As in TVM, a symbolic extent is taken to fit the int32 that records a place in it.
+    is_narrowed = isinstance(index, Call) and index.op == "cast" and index.dtype == "int32"
+    return (
+        index.args[0]
+        if is_narrowed and index.args[0].dtype == INDEX and index.args[0].high >= LARGEST_SIZE - 1
+        else index
+    )
 
 
 def _rises(index: Expr) -> bool:

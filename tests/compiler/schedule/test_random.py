@@ -1,0 +1,75 @@
+"""Random programs under random traces, and the cases that longer runs of them once found."""
+
+import collections
+
+import pytest
+
+from support.random_schedules import WEIGHTS, check_seed
+from support.schedules import block, program, refused, scheduled
+
+ROWS = "A: float32[5, 6], B: float32[5, 6], S: float32[5]"
+TOTAL = block("b", "i=5 k=6R", "S[i] += A[i, k]", init="S[i] = 1")
+LOOPS = "i, k, *rest = sch.get_loops('b'); "
+CAUGHT = {
+    "a running total that only its own loop uses": (
+        program(ROWS, TOTAL.replace("S[", "P["), block("c", "i=5", "S[i] = P[i]"), P=(5,)),
+        "sch.reverse_compute_at('c', i); sch.fuse(k)",
+    ),
+    "a tail guard that mentions the reduce loop": (program(ROWS, TOTAL), "sch.split(sch.fuse(i, k), [None, 2, 6])"),
+    "an initial value made inside the reduce loop": (
+        program(ROWS, block("p", "i=5", "P[i] = A[i, 0] * 2"), TOTAL.replace("= 1", "= P[i]"), P=(5,)),
+        "sch.compute_at('p', k)",
+    ),
+    "a first step that comes twice": (
+        program(ROWS, TOTAL.replace("range(6)", "range(12)").replace('remap("R", [k_])', "R(6, k_ // 2)")),
+        "sch.unroll(k)",
+    ),
+    "a vector that reads what it has just stored": (
+        program(ROWS, block("b", "i=5 k=4", "B[i, k] = A[i, k]", "B[i, k] = B[i, k] * 2")),
+        "sch.vectorize(k); sch.bind(i, 'threadIdx.x')",
+    ),
+    "lanes whose number varies": (program(ROWS, TOTAL.replace("range(6)", "range(i_ + 1)")), "sch.vectorize(k)"),
+    "a statement beside an empty grid loop": (
+        program(ROWS, "for i in range(5):\n S[i] = 7\n for k in range(0):\n  with T.sblock('b'): B[i, 0] = 1"),
+        "sch.bind(k, 'blockIdx.x')",
+    ),
+    "an inner loop of at most one iteration under a tail": (
+        program(ROWS, block("b", "i=5 k=1", "B[i, k] = 0", "for j in range(1 - k): B[i, k] += A[i, j]")),
+        "sch.bind(sch.split(k, [None, 4])[1], 'threadIdx.x')",
+    ),
+    "a cache in iterations that use nothing": (
+        program(ROWS, block("p", "i=5 k=6", "P[i, k] = A[i, k]"), block("b", "i=5 k=6", "B[i, k] = P[i, k]"), P=(5, 6)),
+        "sch.compute_at('p', k); sch.split(sch.split(k, [2, 3])[1], [None, 2]); sch.cache_read('b', 0, 'local')",
+    ),
+    "a fetch shared by threads that do not divide its rows": (
+        program("A: float32[3, 14, 12], B: float32[3, 14, 12]", block("b", "i=3 k=14 j=12", "B[i, k, j] = A[i, k, j]")),
+        "_, t, v = sch.split(sch.fuse(i, k, *rest), [None, 48, 2]); sch.bind(t, 'threadIdx.x'); sch.vectorize(v)",
+    ),
+}
+SCAN = program(ROWS, block("b", "i=5", "t = T.float32(0)", "for k in range(6): t += A[i, k]; B[i, k] = t"))
+SPARSE = program(f"{ROWS}, N: uint8[5]", block("b", "i=5 k=N[i_]R", "S[i] += A[i, k]"))
+
+
+@pytest.mark.parametrize("name", CAUGHT)
+def test_a_case_that_was_once_miscompiled(name):
+    function, trace = CAUGHT[name]
+    scheduled(function, LOOPS + trace)
+
+
+@pytest.mark.parametrize(
+    ("function", "trace", "reason"),
+    [
+        (SCAN, "sch.cache_inplace('b', 0, 'local')", "does not write A"),
+        (SCAN, "sch.cache_under(*sch.get_loops('b'), 'b', 0, 'local')", "through axes"),
+        (SPARSE, LOOPS + "sch.rfactor(k, 0)", "varies"),
+        (SPARSE, LOOPS + "sch.reindex('b', 'A')", "extents that vary"),
+    ],
+)
+def test_a_name_never_leaves_its_scope(function, trace, reason):
+    assert reason in refused(function, trace)
+
+
+def test_random_schedules_keep_the_meaning():
+    tally = sum((check_seed(seed, compiles=seed % 100 == 0) for seed in range(400)), collections.Counter())
+    assert len([name for name in WEIGHTS if not tally["accepted", name]]) <= 1
+    assert tally["accepted", "lowering for cuda"] > 300

@@ -1,0 +1,289 @@
+"""Random traces on random programs. Whatever the primitives accept must compute what the unscheduled function does."""
+
+import collections
+import math
+import random
+
+import numpy as np
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import Block, For
+from loomtune.compiler.ir.stmt import REDUCE, SERIAL
+from loomtune.compiler.ir.traverse import children, walk
+from loomtune.compiler.schedule import Schedule
+from loomtune.compiler.schedule.blocks import fed_by
+from loomtune.compiler.schedule.leaves import buffer_of
+from support.random_programs import Program
+from support.schedules import require_same_meaning
+from support.scripts import only
+from support.sequential import run_sequentially
+
+AXES = ["blockIdx.x", "blockIdx.x", "blockIdx.y", *["threadIdx.x"] * 4, "threadIdx.y", "vthread.x", "lane", "cluster"]
+SCOPES = ["global", "shared", "local"]
+MOST_STEPS = 20_000
+
+
+class Moves:
+    """Each public method tries one primitive on a random block."""
+
+    def __init__(self, sch, draw):
+        self.sch, self.draw = sch, draw
+        self.names = [stmt.name for stmt in walk(sch.function.body) if isinstance(stmt, Block)]
+        self.name = draw.choice(self.names or ["root"])
+        self.block = sch.get_sblock(self.name)
+
+    def _loop(self, block=None):
+        block = block or self.block
+        return self.draw.choice(self.sch.get_loops(block) or [self.sch.add_unit_loop(block)])
+
+    def _reduction(self):
+        """Turns to a reduction if there is one, and gives the loops that it reduces over."""
+        blocks = [self.sch.get(name) for name in self.names]
+        block = self.draw.choice([each for each in blocks if fed_by(each, REDUCE)] or blocks)
+        self.block = self.sch.get_sblock(block.name)
+        loops = self.sch.get_loops(self.block)
+        return [loop for loop in loops if loop.var in fed_by(block, REDUCE)] or [self._loop()]
+
+    def _near(self, blocks):
+        return self.draw.choice(blocks if blocks and self.draw.random() < 0.9 else self.names)
+
+    def _map(self, rank):
+        order, at = self.draw.sample(range(rank), rank), self.draw.randrange(rank or 1)
+        factor, form = self.draw.choice([2, 3, 4, 12]), self.draw.randrange(4)
+
+        def mapper(*indices):
+            new = [indices[n] for n in order]
+            if form == 1 and new:
+                new[at : at + 1] = new[at] // factor, new[at] % factor
+            elif form == 2 and at + 1 < rank:
+                new[at : at + 2] = [new[at] * factor + new[at + 1]]
+            return new
+
+        return mapper
+
+    def _buffer(self):
+        return self.draw.choice([("read", 0), ("read", 1), ("write", 0), ("write", 0)])
+
+    def split(self):
+        factors = [self.draw.choice([1, 2, 2, 3, 4, 5]) for _ in range(self.draw.choice([1, 1, 2]))]
+        factors.insert(self.draw.choice([0, 0, 0, 1]), None)
+        self.sch.split(self._loop(), factors)
+
+    def sample_perfect_tile(self):
+        self.sch.split(loop := self._loop(), self.sch.sample_perfect_tile(loop, 2))
+
+    def fuse(self):
+        loops = self.sch.get_loops(self.block)
+        start = self.draw.randrange(max(len(loops) - 1, 1))
+        self.sch.fuse(*loops[start : start + self.draw.randint(2, 3)])
+
+    def reorder(self):
+        loops = self.sch.get_loops(self.block)
+        self.sch.reorder(*self.draw.sample(loops, min(len(loops), self.draw.randint(2, 4))))
+
+    def merge(self):
+        ours, theirs = self.sch.get_loops(self.block), self.sch.get_loops(self.draw.choice(self.names))
+        pairs = [pair for pair in zip(ours, theirs, strict=False) if pair[0] != pair[1]]
+        self.sch.merge(*self.draw.choice(pairs[:2] or [()]))
+
+    def loop_partition(self):
+        self.sch.loop_partition(self._loop(), [self.draw.randint(1, 3)])
+
+    def bind(self):
+        self.sch.bind(self._loop(), self.draw.choice(AXES))
+
+    def mark(self):
+        self.draw.choice([self.sch.parallel, self.sch.vectorize, self.sch.vectorize, self.sch.unroll])(self._loop())
+
+    def rfactor(self):
+        self.sch.rfactor(
+            self.draw.choice(self._reduction()), self.draw.randint(-1, 0), self.draw.choice(["launch", "last_block"])
+        )
+
+    def decompose_reduction(self):
+        self._reduction()
+        self.sch.decompose_reduction(self.block, self._loop())
+
+    def compute_at(self):
+        loop = self._loop(self._near(self.sch.get_consumers(self.block)))
+        self.sch.compute_at(self.block, loop, self.draw.random() < 0.3, self.draw.choice([-1, -1, -2]))
+
+    def reverse_compute_at(self):
+        loop = self._loop(self._near(self.sch.get_producers(self.block)))
+        self.sch.reverse_compute_at(self.block, loop, self.draw.random() < 0.3, self.draw.choice([-1, -1, -2]))
+
+    def compute_inline(self):
+        self.sch.compute_inline(self.block)
+
+    def reverse_compute_inline(self):
+        self.sch.reverse_compute_inline(self.block)
+
+    def fuse_reduction_epilogue(self):
+        self._reduction()
+        self.sch.fuse_reduction_epilogue(self.block, self._near(self.sch.get_consumers(self.block)))
+
+    def cache_read(self):
+        consumers = self.draw.choice([None, [self.block], [self.draw.choice(self.names)]])
+        self.sch.cache_read(self.block, self.draw.choice([0, 0, 1]), self.draw.choice(SCOPES), consumers)
+
+    def cache_write(self):
+        consumers = self.sch.get_consumers(self.block)[:1] if self.draw.random() < 0.3 else None
+        self.sch.cache_write(self.block, self.draw.choice([0, 0, 0, 1]), self.draw.choice(SCOPES), consumers)
+
+    def cache_inplace(self):
+        self.sch.cache_inplace(self.block, 0, self.draw.choice(SCOPES))
+
+    def stage_at(self):
+        self.draw.choice([self.sch.read_at, self.sch.write_at])(self._loop(), self.block, 0, self.draw.choice(SCOPES))
+
+    def reindex(self):
+        self.sch.reindex(self.block, self._buffer())
+
+    def reindex_cache(self):
+        stage = self.draw.choice([self.sch.reindex_cache_read, self.sch.reindex_cache_write])
+        stage(self.block, 0, self.draw.choice(SCOPES), self._map(len(self.sch.get(self.block).axes)))
+
+    def set_scope(self):
+        self.sch.set_scope(self.block, 0, self.draw.choice(SCOPES))
+
+    def storage_align(self):
+        self.sch.storage_align(self.block, 0, 0, 4, 1)
+
+    def transform_layout(self):
+        buffer = self._buffer()
+        rank = len(buffer_of(self.sch.find_block(self.block)[0], *buffer).shape)
+        self.sch.transform_layout(self.block, buffer, self._map(rank))
+
+    def transform_block_layout(self):
+        self.sch.transform_block_layout(self.block, self._map(len(self.sch.get(self.block).axes)))
+
+    def reorder_block_iter_var(self):
+        count = len(self.sch.get(self.block).axes)
+        self.sch.reorder_block_iter_var(self.block, self.draw.sample(range(count), count))
+
+    def pad_einsum(self):
+        self.sch.pad_einsum(self.block, [self.draw.choice([1, 2, 4]) for _ in self.sch.get(self.block).axes])
+
+    def decompose_padding(self):
+        padded = [name for name in self.names if "if_then_else" in str(self.sch.get(name).body)]
+        self.block = self.draw.choice(padded or self.names)
+        self.sch.decompose_padding(self.block, self._loop())
+
+    def threads(self):
+        """The usual GPU idiom, which single moves rarely reach."""
+        loops = [loop for loop in self.sch.get_loops(self.block) if self.sch.get(loop).kind == SERIAL]
+        loops = loops[self.draw.randrange(len(loops) or 1) :][: self.draw.randint(1, 3)]
+        factors = [None, self.draw.choice([2, 3, 4, 8, 32]), self.draw.choice([1, 1, 2, 4])]
+        outer, thread, inner = self.sch.split(self.sch.fuse(*loops), factors)
+        self.sch.bind(thread, self.draw.choice(["threadIdx.x"] * 4 + ["threadIdx.y"]))
+        self.sch.vectorize(inner)
+        if self.draw.random() < 0.4:
+            self.sch.bind(outer, self.draw.choice(["blockIdx.x", "blockIdx.x", "cluster"]))
+
+    def pipeline(self):
+        loop, loops = self._loop(), self.sch.get_loops(self.block)
+        copy = self.sch.read_at(loop, self.block, 0, "shared")
+        self.sch.bind(self.sch.split(loops[-1], [None, 32])[1], "threadIdx.x")
+        own = self.sch.get_loops(copy)[-1]
+        _, thread, lanes = self.sch.split(own, [None, 32, self.draw.choice([1, 2, 4])])
+        self.sch.bind(thread, "threadIdx.x")
+        if self.draw.random() < 0.5:
+            self.sch.tensorize(lanes, "cp.async")
+        if self.draw.random() < 0.7:
+            self.sch.pipeline(loop, self.draw.randint(1, 3), 1)
+
+    def sample_compute_location(self):
+        self.sch.compute_at(self.block, self.sch.sample_compute_location(self.block))
+
+    def fuse_reductions(self):
+        self._reduction()
+        self.sch.fuse_reductions(self.block, self._near(self.sch.get_consumers(self.block)[:1]))
+
+    def cache_under(self):
+        self.sch.cache_under(self._loop(), self.block, self.draw.choice([0, 0, 1]), self.draw.choice(SCOPES[1:]))
+
+    def align(self):
+        self.sch.align(self.block, 0, self.draw.choice([2, 4]))
+
+    def reverse(self):
+        self.sch.reverse(self._loop())
+
+    def persist(self):
+        self.sch.persist(self._loop(), self.draw.randint(1, 3))
+
+    def flatten_product(self):
+        self._reduction()
+        multiples, flags = self.draw.choices([1, 2, 4], k=3), self.draw.choices([False, True], k=3)
+        self.sch.flatten_product(self.block, multiples, flags[:2], flags[2])
+
+    def pack(self):
+        self._reduction()
+        self.sch.pack(self._loop(), self.block, self.draw.randrange(2))
+
+    def unsafe_set_dtype(self):
+        self.sch.unsafe_set_dtype(self.block, 0, "float64")
+
+    def blockize(self):
+        pair = self.names[self.names.index(self.name) :][:2]
+        self.sch.blockize(self._loop() if self.draw.random() < 0.8 else pair)
+
+
+WEIGHTS = dict.fromkeys((name for name in vars(Moves) if not name.startswith("_")), 1) | {
+    **{"split": 8, "fuse": 4, "reorder": 7, "merge": 7, "bind": 5, "mark": 2, "rfactor": 7, "decompose_reduction": 3},
+    **{"compute_at": 10, "reverse_compute_at": 10, "compute_inline": 2, "reverse_compute_inline": 3},
+    **{"cache_read": 2, "cache_write": 2, "stage_at": 3, "threads": 6, "cache_under": 2, "fuse_reductions": 3},
+    **{"pack": 3, "flatten_product": 2},
+}
+
+
+def _steps(stmt):
+    inner = sum(map(_steps, children(stmt))) or 1
+    return inner * (min(stmt.extent.high, 12 if stmt.extent.variables else math.inf) if isinstance(stmt, For) else 1)
+
+
+def random_schedule(function, draw, tally):
+    sch = Schedule(function, draw.randrange(100))
+    for name in draw.choices(list(WEIGHTS), list(WEIGHTS.values()), k=draw.randint(2, 20)):
+        trial = sch.copy()
+        try:
+            getattr(Moves(trial, draw), name)()
+        except RefusalError:
+            tally["refused", name] += 1
+            continue
+        except Exception as error:
+            error.add_note(f"{name} after\n{trial.trace}")
+            raise
+        if _steps(trial.function.body) <= MOST_STEPS:
+            tally["accepted", name] += 1
+            sch = trial
+    return sch
+
+
+def random_inputs(program, draw):
+    """Small whole numbers, so that sums are exact in any order and ties are common."""
+    generator, arrays = np.random.default_rng(draw.randrange(2**32)), []
+    for array in program.params:
+        shape = [program.size if extent == "n" else extent for extent in array.shape]
+        low, high = (0, shape[0] if shape else 1) if array.dtype == "int32" else (-4, 5)
+        arrays.append(np.asarray(generator.integers(low, high, shape), array.dtype))
+    return arrays
+
+
+def check_seed(seed, compiles=False):
+    """Counts of what was accepted and refused. A wrong result raises, with the program and the trace in a note."""
+    draw, tally = random.Random(seed), collections.Counter()
+    program, trace, unwritten = Program(draw), "", []
+    try:
+        function = only(program.text)
+        arrays, sizes = random_inputs(program, draw), [program.size] * len(function.symbols)
+        run_sequentially(function, arrays, sizes, unwritten)
+        # A test of rounded values may go either way at a near tie.
+        has_test = any(each in program.text for each in ("keep", "> 0", "< 3"))
+        if unwritten or (has_test and any(each in program.text for each in (" / ", "exp("))):
+            return check_seed(f"{seed} again", compiles)
+        sch = random_schedule(function, draw, tally)
+        trace = sch.trace.as_python()
+        return tally + require_same_meaning(function, sch, arrays, sizes, draw.randrange(100), compiles)
+    except Exception as error:
+        error.add_note(f"seed {seed}:\n{program.text}\n{trace}")
+        raise
