@@ -213,6 +213,7 @@ class Search:
             room = engine.width + max(engine.width // 4, 1) - len(self._out)
         else:
             room = 0 if self._out else engine.width
+        room = int(min(room, strategy.room))
         has_worked = bool(strategy.ranking)
         left = math.inf if task.trials is None else task.trials - len(self._trials) - len(self._out)
         is_hopeless = not has_worked and (

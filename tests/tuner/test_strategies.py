@@ -31,7 +31,7 @@ def latency(options):
 def search(name, landscape, most, hints=(), width=4):
     strategy, out, shuffler = STRATEGIES[name](landscape, 0, width, hints), [], random.Random(0)
     while len(strategy.results) < most and not (strategy.ranking and strategy.has_converged and most < math.inf):
-        out += filter(None, (strategy.propose() for _ in range(width - len(out))))
+        out += filter(None, (strategy.propose() for _ in range(min(width - len(out), strategy.room))))
         if not out:
             break
         point = out.pop(shuffler.randrange(len(out)))

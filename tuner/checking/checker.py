@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -66,7 +67,7 @@ class Checker:
     def open(self) -> None:
         self.work = [self.allocate(operand.nbytes) for operand in self.operands]
         self._flags, self._settings = self.allocate(8 * len(self.operands)), self.allocate(32)
-        self._oracle = self.load(self.setup.oracle)
+        self._oracle = self.load(self.setup.oracle, dict.fromkeys(self.setup.slices, 0))
         self.cases = [self.answer(self.new_case(pattern), seed, 0) for seed, pattern in enumerate(self.setup.patterns)]
 
     def close(self) -> None:
@@ -79,8 +80,8 @@ class Checker:
         self._memories.append(self.device.allocate(padded(nbytes)))
         return self._memories[-1]
 
-    def load(self, built: Built) -> Loaded:
-        sizes = [self.setup.sizes[name] for name in built.plan["symbols"]]
+    def load(self, built: Built, symbols: Mapping[str, int] | None = None) -> Loaded:
+        sizes = [(symbols or self.setup.sizes)[name] for name in built.plan["symbols"]]
         self._loaded.append(loaded := Loaded(built, self.device.load(built), sizes, []))
         try:
             for buffer in built.plan["workspace"]:
@@ -159,7 +160,10 @@ class Checker:
             else:
                 self.device.upload(self._settings, np.array([case.pattern in _DISCRETE], np.int32))
                 memories = [self._settings if each[0] == REGIME else case.memories[each] for each in arguments]
-                self.oracle_seconds = self._run(self._oracle, memories, _ORACLE_SECONDS)
+                self.oracle_seconds = sum(
+                    self._run(self._oracle._replace(sizes=list(numbers)), memories, _ORACLE_SECONDS)
+                    for numbers in itertools.product(*map(range, self.setup.slices.values()))
+                )
             if not self._has_faulted(self._oracle):
                 return case
             spans = [span for operand in self.operands if operand.pattern for span in operand.pattern[1:]]

@@ -15,6 +15,7 @@ from loomtune.compiler.target import Target
 from loomtune.tuner import build
 from loomtune.tuner.checking.helpers import COMPARE, COPY, DRAW, SAME, Pattern, helper_program
 from loomtune.tuner.checking.reference import reference_of
+from loomtune.tuner.checking.slices import in_slices
 from loomtune.tuner.operands import index_limits, overwritten, reduced_count
 
 HelperName = tuple[str, str]
@@ -22,6 +23,8 @@ _NEED_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "pow", "acos
 _SPIKES_IN_A_ROW = 8
 # From here on, a half-precision result of a sum of whole numbers can round a missing term away.
 _LONG_SUM = 2**13
+# Beyond this many bytes of intermediates, the reference works in slices if it can.
+_CARD_INTERMEDIATES, _INTERMEDIATES = 6 * 2**30, 2**30
 
 
 class Operand(NamedTuple):
@@ -57,6 +60,8 @@ class Setup(NamedTuple):
     oracle: build.Built
     # What the oracle's parameters are (see `Reference`). None for a kernel that is simply run and believed.
     oracle_arguments: list[tuple[str, str]] | None
+    # How many values each of the oracle's symbols takes (see `in_slices`).
+    slices: dict[str, int]
 
 
 def _rows(shape: Sequence[int], length: int) -> tuple[int, int]:
@@ -148,9 +153,11 @@ def set_up(
     if not reference.is_handwritten:
         fractional = [name for name, values in initial.items() if any(value % 1 for value in values)]
         oracle, arguments = reference_of(reference, "float32" if target.kind == "webgpu" else "float64", fractional)
+        oracle = in_slices(oracle, _CARD_INTERMEDIATES if target.kind == "cuda" else _INTERMEDIATES)
     built = build.compile_draft(build.draft(build.lower_scheduled(oracle, target), target, oracle), target)
     span = max(longest // _SPIKES_IN_A_ROW, 4)
-    return Setup([operand(param) for param in function.params], sizes, patterns, span, built, arguments)
+    slices = {symbol.name: symbol.high + 1 for symbol in oracle.symbols}
+    return Setup([operand(param) for param in function.params], sizes, patterns, span, built, arguments, slices)
 
 
 def helpers_for(dtypes: Sequence[str]) -> list[HelperName]:

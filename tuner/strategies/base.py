@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -73,6 +74,11 @@ class Strategy(ABC):
     def patience(self) -> int:
         """Enough trials for a few generations, each of which can learn from the one before."""
         return min(max(5 * self.width // 2, 12), 40)
+
+    @property
+    def room(self) -> float:
+        """How many more points are worth proposing before those that are out come back."""
+        return math.inf
 
     @property
     def has_converged(self) -> bool:

@@ -52,10 +52,19 @@ class Guided(Strategy):
         return super().patience // (3 if self._hints_hold else 1)
 
     @property
+    def _first_wave(self) -> int:
+        """A warm search may well need no more than this: the hints, the best estimate and a few more."""
+        return max(super().patience // 3, len(self._hinted) + 1)
+
+    @property
+    def room(self) -> float:
+        is_waiting = self._is_warm and len(self.results) < self._first_wave
+        return self._first_wave - len(self.taken) if is_waiting else math.inf
+
+    @property
     def has_converged(self) -> bool:
         if self._hints_hold:
-            tried = (*self._hinted, (0,) * len(self._starts))
-            return len(self.results) >= self.patience and all(point in self.results for point in tried)
+            return len(self.results) >= self._first_wave and all(point in self.results for point in self._hinted)
         if self.since_gain < self.patience:
             return False
         is_minimum = all(point in self.results for point in self.landscape.neighbours(self.ranking[0][1]))
