@@ -3,8 +3,8 @@
     python bench/strategies.py
     python bench/strategies.py --record loop/trials.jsonl
 
-The second form replaces the spaces in bench/spaces with the trials of board.py or throughput.py. Each start shuffles
-the order in which results come back and adds timing noise.
+The second form adds to bench/spaces the trials of throughput.py, or of board.py with --strategy exhaustive. Each start
+shuffles the order in which results come back and adds timing noise.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import argparse
 import csv
 import json
 import random
-import shutil
 import statistics
 from collections import defaultdict
 from pathlib import Path
@@ -24,7 +23,6 @@ from loomtune.tuner.strategies import STRATEGIES, Landscape
 
 _CHECKPOINTS = (16, 32, 64, 128)
 _NOISE = 0.004
-_SMALLEST_SPACE = 150
 
 
 class Recorded(NamedTuple):
@@ -34,22 +32,20 @@ class Recorded(NamedTuple):
 
 
 def record(trials: Path, folder: Path) -> None:
-    """One table for each row with a space of one part."""
+    """Adds a table for each row with a space of one part."""
     rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for trial in map(json.loads, trials.read_text().splitlines()):
-        if len(trial["candidate"]) == 1 and trial.get("estimate"):
+        if len(trial["candidate"]) == 1 and trial.get("estimate") and not trial["row"].endswith((" cold", " warm")):
             (choice,), latency = trial["candidate"], trial["latency_us"]
             figures = {"estimate_us": round(trial["estimate"], 2), "latency_us": latency and round(latency, 2)}
             rows[trial["row"].removesuffix(" long")].append({"rule": choice["rule"], **figures, **choice["knobs"]})
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     for row, lines in rows.items():
-        if len(lines) >= _SMALLEST_SPACE:
-            with (folder / f"{row}.csv").open("w") as file:
-                columns = list(dict.fromkeys(name for line in lines for name in line))
-                writer = csv.DictWriter(file, columns, lineterminator="\n")
-                writer.writeheader()
-                writer.writerows(sorted(lines, key=lambda line: line["estimate_us"]))
+        with (folder / f"{row}.csv").open("w") as file:
+            columns = list(dict.fromkeys(name for line in lines for name in line))
+            writer = csv.DictWriter(file, columns, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(sorted(lines, key=lambda line: line["estimate_us"]))
 
 
 def read(path: Path) -> Recorded:
