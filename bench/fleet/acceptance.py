@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import json
 import subprocess
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -40,6 +41,14 @@ def tune(url: str, module: str, query: str) -> dict[str, Any]:
     return task | {"trials": trials}
 
 
+def repeat_locally(installation: Installation, module: str, target: str) -> float:
+    command = [sys.executable, "-P", "-m", "loomtune.service", "tune", "-", "--target", target, "--json"]
+    started = time.monotonic()
+    printed = subprocess.check_output(command, input=module, text=True, env=installation.environment)
+    assert json.loads(printed)["tasks"][0]["is_reused"]
+    return round(time.monotonic() - started, 2)
+
+
 def rehearse(installation: Installation, module: str, target: str, seconds: float) -> None:
     started = time.monotonic()
     server = installation.start("serve", "--no-worker", "--port", 0)
@@ -58,6 +67,7 @@ def rehearse(installation: Installation, module: str, target: str, seconds: floa
     assert curl(f"{server.url}/v1/workloads/{task['workload']}/best?target={target}") == task["best"]
     report("the same record after a restart", schedule=task["best"]["schedule"])
     worker.logged("worker started")
+    report("tune with no server, answered from the database", seconds=repeat_locally(installation, module, target))
     trials = tune(server.url, row_sum(512, 2048), f"target={target}&trials=12")["trials"]
     failed = [each for each in trials if each["status"] in ("crashed", "timeout")]
     report("faults", reasons=[f"{each['status']}: {each['reason']}" for each in failed])
