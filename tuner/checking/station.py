@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -55,6 +56,8 @@ _station = _Station()
 
 
 def open_device(kind: str, ordinal: int) -> DeviceInfo:
+    # OpenMP's threads otherwise spin for milliseconds, which on busy cores makes a call a thousand times as slow.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     _station.device = devices.open_device(kind, ordinal)
     return _station.device.info
 

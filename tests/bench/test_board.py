@@ -1,0 +1,36 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from loomtune.compiler.target import CUDA
+from loomtune.tuner.candidates import Problem
+from loomtune.tuner.records import Task
+from support.workloads import row_sum
+
+BENCH = Path(__file__).parents[2] / "bench"
+
+
+def run(script, *arguments):
+    return subprocess.run([sys.executable, BENCH / script, *arguments], capture_output=True, text=True, check=False)
+
+
+def test_a_row_that_fails_says_why_and_does_not_stop_the_next(tmp_path):
+    (tmp_path / "a_broken.py").write_text("def main(:\n")
+    (tmp_path / "sum.py").write_text(row_sum(8, 256))
+    done = run("board.py", tmp_path, "--direct", "--target=cpu", "--trials=2", "--peers=none", "--out", tmp_path)
+    broken, tuned = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
+    assert done.returncode == 1
+    assert "RefusalError" in broken["error"]
+    assert tuned["latency_us"] > 0
+    trials = [json.loads(line) for line in (tmp_path / "trials.jsonl").read_text().splitlines()]
+    assert [trial["estimate"] > 0 for trial in trials] == [True, True]
+
+
+def test_the_references_of_the_sweeps_compile_for_a_card(tmp_path):
+    assert run("sweeps.py", tmp_path).returncode == 0
+    index = json.loads((tmp_path / "index.json").read_text())
+    assert sum(row["group"] == "layers" for row in index.values()) == 12
+    for name in list(index)[::4]:
+        setup = Problem(Task((tmp_path / f"{name}.py").read_text()), CUDA).setup(None)
+        assert setup.oracle.binary.startswith(b"\x7fELF")
