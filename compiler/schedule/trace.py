@@ -137,6 +137,9 @@ class Trace(NamedTuple):
         rows, decisions = [], []
         for number, (instruction, names, outputs) in enumerate(self._named()):
             arguments = instruction.arguments
+            if arguments.get("func_name", "") is None:
+                # TVM crashes on a lookup that does not name its function.
+                arguments["func_name"] = instruction.result.function
             inputs, attributes = (
                 _laid_out(side, arguments, instruction.primitive) for side in instruction.primitive.layout
             )

@@ -42,8 +42,8 @@ def select_function(module: Module, name: str | None) -> Function:
     if name is None and len(module.functions) == 1:
         return next(iter(module.functions.values()))
     if (function := module.functions.get(name or "main")) is None:
-        problem = "has several functions, so name one" if name is None else f"has no function {name!r}"
-        raise RefusalError(f"the module {problem}: {', '.join(module.functions)}")
+        problem = "has several functions" if name is None else f"has no function {name!r}"
+        raise RefusalError(f"the module {problem}: choose from {', '.join(module.functions)}")
     return function
 
 
@@ -71,7 +71,9 @@ class _ModuleReader:
             raise RefusalError(f"the module has no constant named {', '.join(unknown)}")
         if not self._functions:
             skipped = f" ({self._notices[0]})" if self._notices else ""
-            raise RefusalError(f"the module has no @T.prim_func function at its top level or in a class{skipped}")
+            raise RefusalError(
+                f"the module has no @T.prim_func function{skipped}: give TVMScript, such as TVM's mod.script() prints"
+            )
         more = len(self._notices) - _LISTED_NOTICES
         self._notices[_LISTED_NOTICES:] = [f"{more} more statements were skipped"] if more > 0 else []
         return Module(self._functions, tuple(self._notices))

@@ -102,7 +102,7 @@ def _lines(stmt):
 
 
 def run_sequentially(function, arrays, sizes=(), unwritten=None):
-    """The parameters after one call, as new arrays. Floats are float64 on the way. Reads of poison go to `unwritten`."""
+    """The parameters after one call, as new arrays. Floats are float64 inside. Reads of poison go to `unwritten`."""
     names = HELPERS | dict(zip(map(_expr, function.symbols), sizes, strict=True))
     names["unwritten"] = [] if unwritten is None else unwritten
     memory = {f"b{id(param)}": array.ravel().tolist() for param, array in zip(function.params, arrays, strict=True)}

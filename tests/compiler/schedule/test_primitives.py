@@ -86,7 +86,7 @@ ACCEPTED = [
     ("relu", "sch.fuse_reduction_epilogue('p', 'c')"),
     ("relu", "sch.pad_einsum('p', [4, 2, 8])"),
     ("relu", "sch.flatten_product('p', [4, 4, 4], [True, False], True)"),
-    ("relu", PRODUCER + "ko, ki = sch.split(*pk, [None, 4]); sch.reorder(ko, pj, ki); sch.decompose_reduction('p', ko)"),
+    ("relu", PRODUCER + "o, ki = sch.split(*pk, [None, 4]); sch.reorder(o, pj, ki); sch.decompose_reduction('p', o)"),
     ("relu", PRODUCER + "sch.reorder(pj, pi); sch.pack(pj, 'p', 1); sch.write_at(pj, 'p', 0, 'local')"),
     ("peak", "sch.pad_einsum('c', [1, 4])"),
     ("peak", "sch.align('c', 0, 4); sch.vectorize(sch.split(j, [None, 4])[1])"),
@@ -227,7 +227,7 @@ def test_a_refusal_halfway_through_changes_nothing():
     sch = Schedule(FUNCTIONS["fork"])
     (loop,) = sch.get_loops("d")
     function, trace = sch.function, sch.trace.as_python()
-    with pytest.raises(RefusalError, match="read_at: .* not under"):
+    with pytest.raises(RefusalError, match=r"read_at: .* not under"):
         sch.read_at(loop, "c", 0, "local")
     assert sch.function is function and sch.trace.as_python() == trace
 

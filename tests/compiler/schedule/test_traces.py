@@ -26,7 +26,7 @@ sch.bind(l1, "threadIdx.x")
 """
 JSON = [
     [
-        ["GetSBlock", [], ["s", None], ["b0"]],
+        ["GetSBlock", [], ["s", "main"], ["b0"]],
         ["GetLoops", ["b0"], [], ["l1", "l2"]],
         ["SamplePerfectTile", ["l2"], [2, 16], ["v3", "v4"]],
         ["Split", ["l2", "v3", "v4"], [True, False], ["l5", "l6"]],
@@ -50,7 +50,7 @@ print(sch.mod.script())
 """
 SPELLINGS = {
     "json": json.dumps(JSON),
-    "old json": json.dumps(JSON).replace("GetSBlock", "GetBlock").replace("[true, false]", "[1]").replace("null", '"main"'),
+    "old json": json.dumps(JSON).replace("GetSBlock", "GetBlock").replace("[true, false]", "[1]"),
     "saved json": "\ufeff" + json.dumps(JSON, indent=2).replace("\n", "\r\n"),
     "function": "def apply_trace(sch: tir.Schedule) -> None:\n" + "".join(f"  {line}\n" for line in LINES.splitlines()),
     "pasted": ("\ufeff" + "".join(f"\t{line}\r\n" for line in LINES.splitlines())).encode(),
@@ -127,7 +127,8 @@ def test_bad_traces(text, reason, line):
     assert reason in caught.value.reason and caught.value.line == line
 
 
-ODD = ["0", "-1", "1", "3", "65", "1.5", "[]", "[0]", "[[1]]", '""', '"root"', '"local"', "{}", "1e999", str(2**63), str(-(2**40))]  # fmt: skip
+ODD = ["0", "-1", "1", "3", "65", "1.5", "[]", "[0]", "[[1]]", '""', '"root"', '"local"', "{}", "1e999"]
+ODD += [str(2**63), str(-(2**40))]
 ODD_PYTHON = [*ODD, "None", "True", "()", "(lambda: 0)", "(lambda *i: i)", "(lambda i, j: i * j)", "*[1]", "(1, 2)"]
 
 
