@@ -18,6 +18,7 @@ from loomtune.compiler.schedule import (
     queries,
     reduction,
     sampling,
+    separation,
     softmax,
     streams,
     tensor,
@@ -46,6 +47,7 @@ class Schedule(State):
     reorder = order.reorder
     merge = order.merge
     add_unit_loop = loops.add_unit_loop
+    separate_loops = separation.separate_loops
     loop_partition = loops.loop_partition
 
     bind = kinds.bind

@@ -54,6 +54,9 @@ def _lines(body):
             while isinstance(loops[-1].body, For):
                 loops.append(loops[-1].body)
             head, inner = f"for {', '.join(map(_loop, loops))}:", list(_lines(loops[-1].body))
+        elif not isinstance(stmt, Block):
+            yield _simple(stmt)
+            continue
         elif any(isinstance(each, Block) for each in walk(stmt.body)):
             axes = ", ".join(f"{axis.var.name} = {_text(axis.value)}" for axis in stmt.axes)
             head, inner = f"block {stmt.name}({axes}):", list(_lines(stmt.body))

@@ -11,6 +11,8 @@ from loomtune.compiler.ir import Block, Buffer, Call, Function, Load, While
 from loomtune.compiler.ir.construct.device import TRANSFERS
 from loomtune.compiler.ir.dtypes import HALVES, POINTER, is_integer, size_of
 from loomtune.compiler.ir.traverse import buffers_written, expressions, loads, nodes, walk
+from loomtune.compiler.schedule import Schedule
+from loomtune.compiler.schedule.separation import separated
 from loomtune.compiler.target import Target
 from loomtune.tuner import build
 from loomtune.tuner.checking.helpers import COMPARE, COPY, DRAW, SAME, Pattern, helper_program
@@ -112,6 +114,8 @@ def set_up(
 ) -> Setup:
     """Both functions have static shapes, and may be one function."""
     _require_match(function, reference, initial)
+    # Only as blocks do a function's sums show how long they are, and so how far reordering may move them.
+    reference = separated(Schedule(reference), blocks=True).function
     calls = [
         node for each in (function, reference) for node in nodes(*expressions(each.body)) if isinstance(node, Call)
     ]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from loomtune.compiler.ir import Function
 from loomtune.compiler.schedule import Schedule
+from loomtune.compiler.schedule.separation import separated
 from loomtune.compiler.target import Target
 from loomtune.tuner.rules.attention import AttentionRule
 from loomtune.tuner.rules.chain import ChainRule
@@ -41,7 +42,7 @@ _WIDEST_RATIO = 3
 
 def search_space(function: Function, target: Target, sizes: Mapping[str, int] | None = None) -> Space:
     """`sizes` are typical values of the symbolic sizes."""
-    start = Schedule(function)
+    start = separated(Schedule(function), blocks=True)
     numbers = Sizes(function, sizes)
     stages = [] if function.is_handwritten else unfold_groups(start, inline_stages(start, numbers, target.is_gpu))
     groups = adopt_prologues(group_stages(stages, numbers), stages, function.params)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Function
 from loomtune.compiler.schedule import Schedule
+from loomtune.compiler.schedule.separation import separated
 from loomtune.compiler.target import Target
 from loomtune.tuner.rules.groups import product_of
 from loomtune.tuner.rules.rule import Knobs, Rule
@@ -21,8 +22,9 @@ _WORTH_THREADS, _WORTH_TILES = 2**15, 2**24
 
 
 def default_schedule(function: Function, target: Target) -> Schedule:
-    schedule = Schedule(function)
-    for stage in [] if function.is_handwritten else stages_of(function):
+    # Blocks that share loops may be the work of a user's trace.
+    schedule = separated(Schedule(function), blocks=False)
+    for stage in [] if function.is_handwritten else stages_of(schedule.function):
         # A stage whose points depend on each other stays serial.
         with suppress(RefusalError):
             attempt = schedule.copy()

@@ -80,7 +80,8 @@ def adopt_prologues(groups: list[Group], stages: Sequence[Stage], params: Sequen
         stage = group.anchor.stage
         readers = consumers_of(stage, stages)
         owners = [other for other in groups if readers and set(readers) <= {each.stage for each in other.reductions}]
-        if owners and not stage.is_reduction and not any(load.buffer in params for load in stage.writes):
+        taken = {*params, *(load.buffer for other in stages if other is not stage for load in other.writes)}
+        if owners and not stage.is_reduction and not any(load.buffer in taken for load in stage.writes):
             owners[0].prologues.append(stage)
         else:
             kept.append(group)
