@@ -20,6 +20,7 @@ LARGEST_SIZE = 2**40
 _NOTHING: frozenset[Var] = frozenset()
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+_small: dict[float, Expr] = {}
 _intern_lock = threading.Lock()
 _Node = TypeVar("_Node", bound="Expr")
 
@@ -92,6 +93,8 @@ class Const(Expr):
     value: float
 
     def __new__(cls, value: float, dtype: str = INDEX) -> Self:
+        if dtype == INDEX and (small := _small.get(value)) is not None:
+            return cast(Self, small)
         if dtype != INDEX:
             value = round_to(value, dtype)
         # The hexadecimal form tells -0.0 from 0.0 and makes NaN equal itself.
@@ -222,6 +225,8 @@ class Affine(Expr):
         return "(" + " + ".join([*terms, str(self.offset)]) + ")"
 
 
+# Kept alive, since simplification would otherwise make and drop them all the time.
+_small.update({value: Const(value) for value in range(-64, 257)})
 ZERO = Const(0)
 ONE = Const(1)
 TRUE = Const(1, "bool")

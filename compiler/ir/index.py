@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from math import gcd, lcm
 
 from loomtune.compiler.ir.dtypes import INDEX
 from loomtune.compiler.ir.expr import ZERO, Affine, Call, Const, Expr, Var
 
 Terms = dict[Expr, int]
+
+# Analyses divide the same few indices again and again, and a division takes many steps to simplify.
+_REMEMBERED = 4096
 
 
 def terms_of(index: Expr) -> tuple[Terms, int]:
@@ -133,6 +137,7 @@ def coarsen(index: Expr, divisor: int) -> Iterator[tuple[int, Expr, Expr]]:
             yield step, coarse + carry, fine - carry * step
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def floordiv(index: Expr, by: Expr) -> Expr:
     if not isinstance(by, Const):
         return _divide_symbolic(index, by)[0]
@@ -151,6 +156,7 @@ def floordiv(index: Expr, by: Expr) -> Expr:
     return whole + Call("floordiv", (rest, by), INDEX, (rest.low // divisor, rest.high // divisor))
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def floormod(index: Expr, by: Expr) -> Expr:
     if not isinstance(by, Const):
         return _divide_symbolic(index, by)[1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import NOTHING, TRUE, Allocate, Block, Expr, For, If, Let, Seq, Stmt, Var
+from loomtune.compiler.ir import NOTHING, TRUE, Allocate, Block, Expr, For, If, Let, Seq, Stmt, Store, Var
 from loomtune.compiler.ir.build import all_of, conjuncts
 from loomtune.compiler.ir.stmt import seq, statements
 from loomtune.compiler.ir.traverse import Rewriter, children, map_children, walk
@@ -31,8 +31,8 @@ def find(root: Stmt, key: Var | str) -> Path | None:
         path.append(stmt)
         if type(stmt) is Block and stmt.name == key:
             return True
-        for child in children(stmt):
-            if search(child):
+        for child in (stmt.body, stmt.init) if type(stmt) is Block else children(stmt):
+            if child and type(child) is not Store and search(child):
                 return True
         del path[depth:]
         return False
@@ -46,6 +46,10 @@ def replaced(path: Path, new: Stmt) -> Stmt:
     for parent in path[-2::-1]:
         if isinstance(parent, For):
             new = parent.around(new)
+        elif isinstance(parent, Seq) and old is not new:
+            place = parent.stmts.index(old)
+            stmts = (*parent.stmts[:place], *statements(new), *parent.stmts[place + 1 :])
+            new = Seq(stmts) if len(stmts) > 1 else stmts[0]
         else:
             new = map_children(parent, lambda child, old=old, new=new: new if child is old else child)  # type: ignore[misc]
         old = parent
