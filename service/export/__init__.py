@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import TYPE_CHECKING
 
 from loomtune.compiler.errors import RefusalError
@@ -28,12 +29,13 @@ def load(best: Best) -> Kernel:
 
 def export(best: Best, form: Format, name: str | None = None) -> str:
     """The text of one file. `name` begins the names that C sees, and by default is the function's."""
+    from loomtune.compiler.schedule import apply_trace
     from loomtune.service.export import native, python, request, variants
 
     if form == "trace":
         return best.schedule
     if form == "trace-json":
-        return variants.json_trace(best)
+        return json.dumps(apply_trace(variants.function_of(best), best.schedule).trace.as_json()) + "\n"
     if form == "kernel":
         return variants.kernel_sources(variants.drafts_of(best))
     needed = request.TARGET_OF.get(form)

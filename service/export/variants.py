@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +10,6 @@ from loomtune.compiler import script
 from loomtune.compiler.ir import Function
 from loomtune.compiler.ir.dtypes import size_of
 from loomtune.compiler.ir.kernel import POINTER_ALIGNMENT
-from loomtune.compiler.schedule import apply_trace
 from loomtune.compiler.target import Target
 from loomtune.service.models import Best, Entry
 from loomtune.tuner import build
@@ -50,16 +48,6 @@ class Drafts(NamedTuple):
 
 def function_of(best: Best) -> Function:
     return script.select_function(script.parse(best.script), None)
-
-
-def json_trace(best: Best) -> str:
-    function = function_of(best)
-    instructions, decisions = apply_trace(function, best.schedule).trace.as_json()
-    for kind, _, attributes, _ in instructions:
-        if kind == "GetSBlock":
-            # TVM crashes on a lookup that does not name its function.
-            attributes[1] = function.name
-    return json.dumps([instructions, decisions]) + "\n"
 
 
 def drafts_of(best: Best) -> Drafts:
