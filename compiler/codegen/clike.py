@@ -296,6 +296,16 @@ class CLikePrinter:
             # Unsigned division by a constant is a shift or a multiplication, with no correction for the sign.
             unsigned = _unsigned(kind)
             return f"(({value_type(call)})(({unsigned}){args[0]} {'/' if 'div' in op else '%'} ({unsigned}){args[1]}))"
+        if op in ("floordiv", "floormod") and call.dtype == INDEX and isinstance(right, Const) and right.low > 0:
+            # So is it for a dividend that a few whole divisors make natural.
+            lift = -(left.low // right.low)
+            if _fits_int(0, left.high + lift * right.low) and _fits_int(left.low, lift * right.low):
+                lifted = f"(unsigned int)({args[0]} + {lift * right.low})"
+                return (
+                    f"((int)({lifted} / {right.low}u) - {lift})"
+                    if op == "floordiv"
+                    else f"((int)({lifted} % {right.low}u))"
+                )
         if op == "shift_right" and right.low >= 0 and right.high < BITS.get(call.dtype, 32):
             return f"({args[0]} >> {args[1]})"
         if op in _ON_INTEGERS:

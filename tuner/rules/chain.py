@@ -17,6 +17,7 @@ from loomtune.compiler.ir import Const, Load
 from loomtune.compiler.ir.dtypes import size_of
 from loomtune.compiler.ir.index import division_of
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
+from loomtune.compiler.target import WARP
 from loomtune.tuner.rules.cost import LAUNCH_US, Footprint, streaming_time
 from loomtune.tuner.rules.groups import Member
 from loomtune.tuner.rules.pointwise import flat_schedule, lanes_of, streamed
@@ -45,6 +46,7 @@ _WORK, _FUSED, _SHARED, _LOAD, _START = 0.6, 1.4, 1.35, 5.2, 13.5
 _MERGE, _FUSED_MERGE, _PEER = 1.5, 6.4, 13
 # What a pass that hits in L2 costs beside one that misses, and how memory's rate falls with short contiguous runs.
 _AGAIN, _SCATTER = 0.1, 1.25
+_LINE_BYTES = 128
 
 
 class ChainRule(Rule):
@@ -100,6 +102,17 @@ class ChainRule(Rule):
         return sum(min(self.sizes.nbytes(buffer) / points, size_of(buffer.dtype)) for buffer in buffers) or 1
 
     @cached_property
+    def _side_inputs(self) -> int:
+        """How many reads vary along the row but are the same for every row."""
+        varying = [load for member in self._passes for load in streamed(member.stage, member.columns[-1:])]
+        return len(varying) - sum(len(self._inputs(member)) for member in self._passes)
+
+    @cached_property
+    def _is_short(self) -> bool:
+        """Whether the rows of a warp lie so close together that L1 makes up for any pattern of access within them."""
+        return self._columns * self._element_bytes <= 2 * _LINE_BYTES
+
+    @cached_property
     def _widest(self) -> int:
         """The points that one widest access to the largest input serves."""
         if self._main is None or not self._main.args:
@@ -139,7 +152,7 @@ class ChainRule(Rule):
                 *powers_of_two(1, min(most, 2 * needed - 1)),
                 *(count for count in snug if 32 < count <= most),
             }:
-                if threads * vector * self._element_bytes < min(32, self._columns * self._element_bytes / 2):
+                if threads * vector * self._element_bytes < 32 and not self._is_short:
                     continue
                 stacked = {max(min(total // threads, self._rows), 1) for total in (128, 256)}
                 each = (1, 2, 4) if (is_shared or needed <= threads) and not aligned else (1,)
@@ -213,6 +226,14 @@ class ChainRule(Rule):
         each += (
             _PEER * rows * reductions * (cluster > 1) * (1 + cluster / min(sharers, 32 if not self._runs_across else 1))
         )
+        if knobs["aligned"]:
+            # The ends of a row go lane by lane, and so does every operand that does not lie as the row does.
+            ends = len(self._passes) * self._work * min(2 * WARP / (sharers * cluster * parts), 2)
+            each += knobs["vector"] * (ends + trips * held * self._side_inputs)
+        if self._is_short and not self._runs_across:
+            # An access takes L1 as long as four instructions for each line that the warp touches.
+            lines = min(WARP / sharers * rows * self._columns * self._element_bytes / _LINE_BYTES, WARP)
+            each = max(each, trips * knobs["unroll"] * rows * (passes + len(self.group.wide)) * 4 * lines)
         latency = passes * trips * _TRIP_US + reductions * ladder + each * max(threads / 128, 4) * _ISSUE_US
 
         inputs = self._rows * self._columns * self._element_bytes
@@ -221,7 +242,8 @@ class ChainRule(Rule):
         if self._runs_across:
             run = knobs["row_threads"] * rows if knobs["row_threads"] * rows < self._rows else threads * rows
         else:
-            run = knobs["vector"] * (threads if sharers * knobs["vector"] >= self._columns else sharers * cluster)
+            is_whole = self._is_short or sharers * knobs["vector"] >= self._columns
+            run = self._columns * knobs["row_threads"] if is_whole else knobs["vector"] * sharers * cluster
         scatter = 1 + _SCATTER / sqrt(run * self._element_bytes)
         moved = (self._traffic + (passes - 1) * inputs * again) * scatter
         if product := self.group.product:
