@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from loomtune.compiler.ir import Function
@@ -35,8 +36,8 @@ _GPU_RULES: list[type[Rule]] = [
 ]
 _CPU_RULES: list[type[Rule]] = [RowsRule, TilesRule, ProductRule]
 
-# Of each rule's options, the space keeps this many, and none estimated this much slower than the best of all.
-_MOST_OPTIONS = 400
+# Of each rule's options, the space keeps about this many, and none estimated this much slower than the best of all.
+_MOST_OPTIONS, _FEWEST_WITH_VALUE = 320, 8
 _WIDEST_RATIO = 3
 
 
@@ -67,13 +68,23 @@ def search_space(function: Function, target: Target, sizes: Mapping[str, int] | 
     return Space(parts or [[Option("as written", {}, 0.0)]], schedule)
 
 
+def _shortlist(ranked: Sequence[Option]) -> list[Option]:
+    """The best estimates, and the best few for each value of each knob in case the estimates misjudge it."""
+    kept, counts = [], Counter[tuple[str, int]]()
+    for rank, option in enumerate(ranked):
+        if rank < _MOST_OPTIONS or any(counts[setting] < _FEWEST_WITH_VALUE for setting in option.knobs.items()):
+            kept.append(option)
+            counts.update(option.knobs.items())
+    return kept
+
+
 def _ranked(rules: Sequence[Rule]) -> list[Option]:
     options: list[Option] = []
     for rule in rules:
         if options and isinstance(rule, PlainRule):
             break
         distinct = {tuple(knobs.values()): Option(rule.name, knobs, estimate) for knobs, estimate in rule.options()}
-        options += sorted(distinct.values(), key=lambda option: option.estimate)[:_MOST_OPTIONS]
+        options += _shortlist(sorted(distinct.values(), key=lambda option: option.estimate))
     best = min(option.estimate for option in options)
     options = [option for option in options if option.estimate <= best * _WIDEST_RATIO]
     return sorted(options, key=lambda option: option.estimate)
