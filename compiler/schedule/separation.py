@@ -146,7 +146,7 @@ class _Separation:
                 if stmt.extent.low < 0 or stmt.extent.has_load or stmt.extent.variables - set(self._function.symbols):
                     raise RefusalError(f"the extent of loop {stmt.var} varies")
                 parts.append(stmt.around(self._in_blocks(stmt.body, [*loops, stmt.var])))
-            elif isinstance(stmt, Block):
+            elif isinstance(stmt, Block) and Leaf((stmt,)).is_block:
                 parts.append(stmt)
             elif isinstance(stmt, Store | If) and _is_simple(stmt):
                 parts.append(self._block(stmt))
