@@ -43,7 +43,7 @@ Record = dict[str, Any]
 Tune = Callable[[str, Record], Record]
 
 PEERS = ("eager", "default", "max-autotune-no-cudagraphs")
-_PEER_SECONDS = 240
+_PEER_SECONDS = 100
 _WARM_UP = """
 @T.prim_func(s_tir=True)
 def main(x: T.Buffer((1000,), "float32"), y: T.Buffer((1000,), "float32")):
@@ -163,7 +163,7 @@ def time_peers(records: dict[Path, Record], options: argparse.Namespace) -> None
     paths = [path for path, record in records.items() if "schedule" in record]
     children = [Child() for _ in range(min(options.peer_processes, len(paths)))]
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(usable_cores() // max(len(children), 1), 1)))
-    waiting, owners = list(paths), {}
+    waiting, owners, end = paths[::-1], {}, time.perf_counter() + options.peer_limit
 
     def ask(child: Child, path: Path, *call: Any) -> None:
         try:
@@ -172,16 +172,16 @@ def time_peers(records: dict[Path, Record], options: argparse.Namespace) -> None
             records[path].setdefault("peer_error", f"{type(error).__name__}: {error}"[:400])
 
     def prepare(child: Child) -> None:
-        # Boards list their tensor rows last, and those take longest to compile.
         while waiting:
             owners[path := waiting.pop()] = child
-            record = records[path]
-            ask(child, path, peers.prepare, path, Target(**record["machine"]), record["schedule"], modes)
+            record, wanted = records[path], modes if time.perf_counter() < end else modes[:1]
+            ask(child, path, peers.prepare, path, Target(**record["machine"]), record["schedule"], wanted)
 
     with ThreadPoolExecutor(max(len(children), 1)) as threads:
         list(threads.map(prepare, children))
     for path in paths:
         ask(owners[path], path, peers.time_row, path)
+        save(options.out, list(records.values()))
     for child in children:
         child.close()
 
@@ -195,6 +195,12 @@ def clear(out: Path) -> None:
 def append(path: Path, *records: Record) -> None:
     with path.open("a") as file:
         file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def save(out: Path, records: list[Record]) -> None:
+    """Called after every step, so that a run that is cut short loses only its last row."""
+    (out / "results.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    (out / "table.md").write_text(table(records) + "\n")
 
 
 def summary(record: Record) -> str:
@@ -262,6 +268,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--direct", action="store_true", help="call the tuner with no service, and time its phases")
     parser.add_argument("--peers", choices=("none", "eager", "compile", "all"), default="all")
     parser.add_argument("--peer-processes", type=int, default=max(usable_cores() - 2, 1))
+    parser.add_argument("--peer-limit", type=float, default=math.inf, help="seconds after which rows get eager alone")
     parser.add_argument("--row-limit", type=float, default=120, help="seconds after which a row's search is cut off")
     parser.add_argument("--limit", type=float, default=math.inf, help="seconds after which no more rows are started")
     options = parser.parse_args()
@@ -288,18 +295,14 @@ def main() -> int:
                 record |= tune_row(row, path.read_text("utf-8-sig"), tune, budget, options.out)
             except Exception:
                 record["error"] = traceback.format_exc(-3)[-1500:]
-            # Written at once, so that a run that is cut short loses only its last row.
-            append(options.out / "results.jsonl", record)
+            save(options.out, list(records.values()))
             print(summary(record), flush=True)
     if options.peers != "none":
         time_peers(records, options)
-        (options.out / "results.jsonl").write_text("")
-        append(options.out / "results.jsonl", *records.values())
         for record in records.values():
             if "peer_error" in record:
                 print(record["row"], record["peer_error"])
-    (options.out / "table.md").write_text((text := table(list(records.values()))) + "\n")
-    print(text)
+    print(table(list(records.values())))
     return int(any("latency_us" not in record for record in records.values()))
 
 
