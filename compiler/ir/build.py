@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
+from itertools import accumulate
 
 from loomtune.compiler.ir import index
 from loomtune.compiler.ir.dtypes import BOOL, FLOATS, INDEX, INTEGER_RANGES
@@ -208,6 +209,11 @@ def product(factors: Iterable[Expr]) -> Expr:
 
 def flatten(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
     """The row-major offset."""
+    if len(shape) == 1 == len(indices):
+        return indices[0]
+    if all(isinstance(extent, Const) for extent in shape[1:]) and all(each.dtype == INDEX for each in indices):
+        strides = list(accumulate((extent.low for extent in shape[:0:-1]), operator.mul, initial=1))
+        return index.linear(zip(indices, strides[::-1], strict=True)) if shape else ZERO
     offset: Expr = ZERO
     for subscript, extent in zip(indices, shape, strict=True):
         offset = offset * extent + subscript

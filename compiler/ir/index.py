@@ -11,6 +11,9 @@ from loomtune.compiler.ir.expr import ZERO, Affine, Call, Const, Expr, Var
 
 Terms = dict[Expr, int]
 
+# The passes ask the same questions of one kernel's indices again and again.
+_REMEMBERED = 1024
+
 # Analyses divide the same few indices again and again, and a division takes many steps to simplify.
 _REMEMBERED = 4096
 
@@ -93,6 +96,7 @@ def _join_digits(kept: list[tuple[Expr, int]], offset: int) -> Expr | None:
     return None
 
 
+@lru_cache(_REMEMBERED)
 def multiply(left: Expr, right: Expr) -> Expr:
     if isinstance(right, Const):
         return linear([(left, right.low)])
@@ -118,6 +122,7 @@ def _product(left: Expr, right: Expr) -> Expr:
     return result
 
 
+@lru_cache(_REMEMBERED)
 def split_multiples(index: Expr, divisor: int) -> tuple[Expr, Expr]:
     """(q, r) with index = q * divisor + r, where r has the terms that the divisor does not divide."""
     terms, offset = terms_of(index)
@@ -138,6 +143,7 @@ def coarsen(index: Expr, divisor: int) -> Iterator[tuple[int, Expr, Expr]]:
 
 
 @lru_cache(maxsize=_REMEMBERED)
+@lru_cache(_REMEMBERED)
 def floordiv(index: Expr, by: Expr) -> Expr:
     if not isinstance(by, Const):
         return _divide_symbolic(index, by)[0]
@@ -157,6 +163,7 @@ def floordiv(index: Expr, by: Expr) -> Expr:
 
 
 @lru_cache(maxsize=_REMEMBERED)
+@lru_cache(_REMEMBERED)
 def floormod(index: Expr, by: Expr) -> Expr:
     if not isinstance(by, Const):
         return _divide_symbolic(index, by)[1]
@@ -189,6 +196,7 @@ def ceildiv(index: Expr, by: Expr | int) -> Expr:
     return (index + by - 1) // by
 
 
+@lru_cache(_REMEMBERED)
 def alignment(index: Expr) -> int:
     """The largest number known to divide the index; 0 if the index is zero."""
     terms, offset = terms_of(index)

@@ -152,6 +152,25 @@ def convolution(side, channels, filters):
     )
 
 
+def planar_convolution(side, channels, filters):
+    """Channels come before pixels, as in PyTorch."""
+    inside = f"1 <= h and h < {side + 1} and 1 <= w and w < {side + 1}"
+    term, wider = f"{wide('padded[c, h + r, w + s]')} * {wide('f[o, c, r, s]')}", side + 2
+    params = {"x": ((channels, side, side), "float16"), "f": ((filters, channels, 3, 3), "float16")}
+    return script(
+        {**params, "y": ((filters, side, side), "float32")},
+        stage(
+            "padded[c, h, w]",
+            f"T.if_then_else({inside}, x[c, h - 1, w - 1], T.float16(0))",
+            c=channels,
+            h=wider,
+            w=wider,
+        ),
+        stage("y[o, h, w]", f"y[o, h, w] + {term}", ZERO, o=filters, h=side, w=side, c=channels, r=3, s=3),
+        temporaries={"padded": ((channels, wider, wider), "float16")},
+    )
+
+
 def matmul(rows, columns, depth, dtype="float16", a="ik", b="kj", batch=1):
     """With a bias. `a` and `b` give the order of each operand's axes."""
     extents, total = {"n": batch, "i": rows, "j": columns, "k": depth}, "int32" if dtype == "int8" else "float32"

@@ -34,8 +34,10 @@ class Subject:
         self.expected = run_function(self.function, self.inputs, "cpu")
 
     def options(self, rule=None, **knobs):
-        (part,) = self.space.parts
-        return [each for each in part if rule in (None, each.rule) and knobs.items() <= each.knobs.items()]
+        """Of the last part. Any before it take their best estimates."""
+        return [
+            each for each in self.space.parts[-1] if rule in (None, each.rule) and knobs.items() <= each.knobs.items()
+        ]
 
     def variety(self, count, **knobs):
         """Options that between them take as many different knob values as so few can."""
@@ -50,8 +52,11 @@ class Subject:
             seen |= traits(chosen[-1])
         return chosen
 
+    def scheduled(self, option):
+        return self.space.schedule([*(part[0] for part in self.space.parts[:-1]), option])
+
     def lowered(self, option):
-        return lower(self.space.schedule([option]).function, self.target)
+        return lower(self.scheduled(option).function, self.target)
 
     def check(self, option, slack=None):
         program, arrays = self.lowered(option), {name: array.copy() for name, array in self.inputs.items()}

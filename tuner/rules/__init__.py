@@ -11,6 +11,7 @@ from loomtune.compiler.schedule.separation import separated
 from loomtune.compiler.target import Target
 from loomtune.tuner.rules.attention import AttentionRule
 from loomtune.tuner.rules.chain import ChainRule
+from loomtune.tuner.rules.channels import put_channels_last
 from loomtune.tuner.rules.cpu_product import ProductRule
 from loomtune.tuner.rules.cpu_tiles import RowsRule, TilesRule
 from loomtune.tuner.rules.default import PlainRule, default_schedule
@@ -46,7 +47,11 @@ def search_space(function: Function, target: Target, sizes: Mapping[str, int] | 
     start = separated(Schedule(function), blocks=True)
     numbers = Sizes(function, sizes)
     stages = [] if function.is_handwritten else unfold_groups(start, inline_stages(start, numbers, target.is_gpu))
-    groups = adopt_prologues(group_stages(stages, numbers), stages, function.params)
+    copies: set[str] = set()
+    if target.is_gpu:
+        known, stages = {stage.name for stage in stages}, put_channels_last(start, stages, numbers)
+        copies = {stage.name for stage in stages} - known
+    groups = adopt_prologues(group_stages(stages, numbers), stages, function.params, copies)
     groups = join_siblings(groups) if target.is_gpu else groups
     kinds: list[type[Rule]] = [*(_GPU_RULES if target.is_gpu else _CPU_RULES), PlainRule]
     rules: list[dict[str, Rule]] = []

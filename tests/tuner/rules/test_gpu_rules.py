@@ -111,6 +111,7 @@ PRODUCTS = {
     "int8": (operators.matmul(64, 32, 128, "int8"), {"rule": "wgmma"}),
     "float32": (operators.matmul(40, 64, 52, "float32"), {"rule": "register tile"}),
     "convolution": (operators.convolution(7, 24, 32), {"rule": "wgmma"}),
+    "planar convolution": (operators.planar_convolution(6, 16, 32), {"rule": "wgmma", "pack": 0}),
     "shared operand": (operators.gated_matmul(64, 32, 192), {"rule": "wgmma"}),
     "attention": (operators.attention(1, 128, 96, 32), {"turns": 1, "columns": 32}),
     "causal attention": (operators.attention(2, 100, 100, 32, causal=True), {"teams": 1, "columns": 32}),
@@ -123,7 +124,7 @@ def test_products_keep_the_meaning_and_replay(name):
     subject = Subject(text)
     option = subject.options(**knobs)[0]
     program = subject.check(option)
-    replayed = apply_trace(subject.function, str(subject.space.schedule([option]).trace))
+    replayed = apply_trace(subject.function, str(subject.scheduled(option).trace))
     assert build.emit(lower(replayed.function, SMALL_CARD), SMALL_CARD) == build.emit(program, SMALL_CARD)
     assert "attention" not in name or workspace(program) == []
 

@@ -1,0 +1,55 @@
+"""Puts the channels of a convolution last, in its depth and in copies of its operands.
+
+A window moves by single pixels, so only the channels can be fetched as aligned vectors. Transposing the input once costs
+far less than gathering every window element by element.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import Expr, Load, Var
+from loomtune.compiler.schedule import Schedule
+from loomtune.tuner.rules.groups import product_of
+from loomtune.tuner.rules.stages import Sizes, Stage, stages_of
+
+_FEWEST_CHANNELS, _FEWEST_USES = 16, 32
+
+
+def put_channels_last(schedule: Schedule, stages: list[Stage], sizes: Sizes) -> list[Stage]:
+    is_changed = False
+    for stage in stages:
+        product = product_of(stage, sizes)
+        if not product or min(map(sizes.points, (product.left, product.right))) < _FEWEST_USES:
+            continue
+        channel = max(reversed(product.depth), key=lambda axis: sizes.of(axis.extent))
+        if not sizes.of(product.depth[-1].extent) < _FEWEST_CHANNELS <= sizes.of(channel.extent):
+            continue
+        is_changed, axes = True, [axis.var for axis in stage.block.axes]
+        with suppress(RefusalError):
+            order = _to_end(range(len(axes)), axes.index(channel))
+            schedule.reorder_block_iter_var(stage.handle(schedule), order)
+            for load in stage.reads:
+                # An operand that runs along its own side, as filters often do, is fetched well as it is.
+                if channel in load.args[:-1] and load.args[-1] not in stage.spatial:
+                    _transpose(schedule, stages, stage, load, channel)
+    return stages_of(schedule.function) if is_changed else stages
+
+
+def _to_end(items: Sequence[int], position: int) -> list[int]:
+    return [*items[:position], *items[position + 1 :], items[position]]
+
+
+def _transpose(schedule: Schedule, stages: Sequence[Stage], reader: Stage, load: Load, channel: Expr) -> None:
+    """Padding stays between the copy and the product, where it costs nothing."""
+    maker = next((stage for stage in stages if stage.writes[0].buffer is load.buffer), None)
+    if maker and not maker.is_reduction and len(maker.reads) == 1:
+        own = maker.writes[0].args[load.args.index(channel)]
+        if isinstance(own, Var) and own in maker.reads[0].args[:-1]:
+            reader, load, channel = maker, maker.reads[0], own
+    order = _to_end(range(len(load.args)), load.args.index(channel))
+    copy = schedule.cache_read(reader.handle(schedule), reader.read_index(load.buffer), "global")
+    schedule.transform_layout(copy, ("write", 0), lambda *at: [at[n] for n in order])
+    schedule.transform_block_layout(copy, lambda *at: [at[n] for n in order])
