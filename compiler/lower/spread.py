@@ -10,6 +10,7 @@ from loomtune.compiler.ir.traverse import Rewriter, map_children, walk
 from loomtune.compiler.lower.context import Context
 from loomtune.compiler.lower.sites import collect_sites, leaf
 from loomtune.compiler.lower.storage import conflict
+from loomtune.compiler.target import WARP
 
 _THREADS = 128
 
@@ -22,8 +23,9 @@ def spread_parallel_loop(body: Stmt, context: Context) -> Stmt:
         return body
     if any(conflict(uses, body, False) for uses in collect_sites(body, context).values()):
         return body
-    block, thread = Var("block", ceildiv(body.extent, _THREADS)), Var("thread", _THREADS)
-    iteration = block * _THREADS + thread
+    count = _THREADS if body.extent.high >= _THREADS * context.target.processors else WARP
+    block, thread = Var("block", ceildiv(body.extent, count)), Var("thread", count)
+    iteration = block * count + thread
 
     def guarded(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Block):

@@ -1,7 +1,7 @@
 """Puts the channels of a convolution last, in its depth and in copies of its operands.
 
-A window moves by single pixels, so only the channels can be fetched as aligned vectors. Transposing the input once costs
-far less than gathering every window element by element.
+A window moves by single pixels, so only the channels can be fetched as aligned vectors. Transposing the input once
+costs far less than gathering every window element by element.
 """
 
 from __future__ import annotations
