@@ -1,6 +1,7 @@
 """Random TVMScript on awkward shapes: stages of every kind, some with axes that are declared wrongly."""
 
 import math
+import re
 import textwrap
 from typing import NamedTuple
 
@@ -40,6 +41,9 @@ class Program:
         if draw.random() < 0.12:
             shape[draw.randrange(len(shape))] = "n"
         self.source = self.new(shape, is_param=True)
+        # Loops and stores alone, as people write them. Such a stage may join the loop of the stage before.
+        self.is_bare = draw.random() < 0.15
+        self.dtype = draw.choice(["float32"] * 4 + ["float16", "float16", "float64", "int16", "int32", "int64"])
         stages = [self.pointwise] * 4 + [self.reduction] * 5 + [self.window, self.product, self.padding]
         stages += [self.resample, self.resample, self.update, self.indirect, self.normalise, self.partial, self.opaque]
         for _ in range(draw.choice([1, 2, 2, 3, 3, 4])):
@@ -57,7 +61,10 @@ class Program:
         params = ", ".join(f"{array.name}: T.Buffer({declared(array)})" for array in self.params)
         made = [f"{a.name} = T.sblock_alloc_buffer({declared(a)})" for a in self.arrays if a not in self.params]
         body = textwrap.indent("\n".join([*made, *self.lines]), "    ")
-        return f"@T.prim_func\ndef main{'[n]' * ('n' in self.arrays[0].shape)}({params}):\n{body}\n"
+        text = f"@T.prim_func\ndef main{'[n]' * ('n' in self.arrays[0].shape)}({params}):\n{body}\n"
+        # Where all values are small whole numbers, every type gives the same.
+        is_whole = not any(each in text for each in (" / ", "exp(", "0.5"))
+        return text.replace("float32", self.dtype) if is_whole else text
 
     def new(self, shape, dtype="float32", is_param=False):
         self.arrays.append(array := Array(f"A{len(self.arrays)}", tuple(shape), dtype))
@@ -65,6 +72,8 @@ class Program:
         return array
 
     def block(self, extents, kinds, *body, init=(), where=None):
+        if self.is_bare and self.draw.random() < 0.9:
+            return self.bare(extents, kinds, body, init, where)
         heads = [f"for i{n} in range({extent}):" for n, extent in enumerate(extents)]
         axes = [f'v{n} = T.axis.remap("{kind}", [i{n}])' for n, kind in enumerate(kinds)]
         if extents and "i" not in str(extents[-1]) and self.draw.random() < 0.2:
@@ -74,6 +83,26 @@ class Program:
         heads.append(f'with T.sblock("b{sum("T.sblock(" in line for line in self.lines)}"):')
         self.lines += ["    " * n + head for n, head in enumerate(heads)]
         self.lines += ["    " * len(heads) + line for line in lines]
+
+    def bare(self, extents, kinds, body, init, where):
+        def nest(loops, inner):
+            for n in reversed(loops):
+                inner = [f"for v{n} in range({extents[n]}):", *(f"    {line}" for line in inner)]
+            return inner
+
+        first = [*kinds, "R"].index("R")
+        inside = range(first, len(kinds))
+        body = [f"if {where}:", *(f"    {line}" for line in body)] if where else body
+        if len(body) == 1 and len(init) == 1 and "S" not in kinds[first:] and self.draw.random() < 0.5:
+            target, total = init[0].partition(" = ")[0], f"total{len(self.lines)}"
+            start = f"{total} = T.float32(0) + {init[0].partition(' = ')[2]}"
+            inner = [start, *nest(inside, [body[0].replace(target, total)]), f"{target} = {total}"]
+        else:
+            inner = [*(nest([n for n in inside if kinds[n] == "S"], init) if init else ()), *nest(inside, body)]
+        lines = [re.sub(r"\bi(\d)", r"v\1", line) for line in nest(range(first), inner)]
+        heads = [line for line in self.lines if not line.startswith(" ")]
+        joins = first and heads[-1:] == lines[:1] and self.draw.random() < 0.6
+        self.lines += lines[bool(joins) :]
 
     def disguise(self, heads, axes, extents, kinds):
         """Feeds one axis in an unusual way, or repeats the block. May give a guard."""

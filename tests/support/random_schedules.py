@@ -12,7 +12,7 @@ from loomtune.compiler.ir.stmt import REDUCE, SERIAL
 from loomtune.compiler.ir.traverse import children, walk
 from loomtune.compiler.schedule import Schedule
 from loomtune.compiler.schedule.blocks import fed_by
-from loomtune.compiler.schedule.leaves import buffer_of
+from loomtune.compiler.schedule.leaves import buffer_of, leaves
 from support.random_programs import Program
 from support.schedules import require_same_meaning
 from support.scripts import only
@@ -28,8 +28,8 @@ class Moves:
 
     def __init__(self, sch, draw):
         self.sch, self.draw = sch, draw
-        self.names = [stmt.name for stmt in walk(sch.function.body) if isinstance(stmt, Block)]
-        self.name = draw.choice(self.names or ["root"])
+        self.names = [stmt.name for stmt in walk(sch.function.body) if isinstance(stmt, Block)] or ["root"]
+        self.name = draw.choice(self.names)
         self.block = sch.get_sblock(self.name)
 
     def _loop(self, block=None):
@@ -205,6 +205,9 @@ class Moves:
     def align(self):
         self.sch.align(self.block, 0, self.draw.choice([2, 4]))
 
+    def separate_loops(self):
+        self.sch.separate_loops()
+
     def reverse(self):
         self.sch.reverse(self._loop())
 
@@ -243,7 +246,8 @@ def _steps(stmt):
 
 def random_schedule(function, draw, tally):
     sch = Schedule(function, draw.randrange(100))
-    for name in draw.choices(list(WEIGHTS), list(WEIGHTS.values()), k=draw.randint(2, 20)):
+    first = ["separate_loops"] * any(not leaf.is_block for leaf in leaves(function.body))
+    for name in [*first, *draw.choices(list(WEIGHTS), list(WEIGHTS.values()), k=draw.randint(2, 20))]:
         trial = sch.copy()
         try:
             getattr(Moves(trial, draw), name)()
@@ -259,13 +263,13 @@ def random_schedule(function, draw, tally):
     return sch
 
 
-def random_inputs(program, draw):
+def random_inputs(program, function, draw):
     """Small whole numbers, so that sums are exact in any order and ties are common."""
     generator, arrays = np.random.default_rng(draw.randrange(2**32)), []
-    for array in program.params:
+    for array, param in zip(program.params, function.params, strict=True):
         shape = [program.size if extent == "n" else extent for extent in array.shape]
         low, high = (0, shape[0] if shape else 1) if array.dtype == "int32" else (-4, 5)
-        arrays.append(np.asarray(generator.integers(low, high, shape), array.dtype))
+        arrays.append(np.asarray(generator.integers(low, high, shape), param.dtype))
     return arrays
 
 
@@ -275,11 +279,12 @@ def check_seed(seed, compiles=False):
     program, trace, unwritten = Program(draw), "", []
     try:
         function = only(program.text)
-        arrays, sizes = random_inputs(program, draw), [program.size] * len(function.symbols)
-        run_sequentially(function, arrays, sizes, unwritten)
+        arrays, sizes = random_inputs(program, function, draw), [program.size] * len(function.symbols)
+        largest = max(np.abs(each).max() for each in run_sequentially(function, arrays, sizes, unwritten))
         # A test of rounded values may go either way at a near tie.
         has_test = any(each in program.text for each in ("keep", "> 0", "< 3"))
-        if unwritten or (has_test and any(each in program.text for each in (" / ", "exp("))):
+        is_rounded = any(each in program.text for each in (" / ", "exp("))
+        if unwritten or (has_test and is_rounded) or (largest > 500 and '16"' in program.text):
             return check_seed(f"{seed} again", compiles)
         sch = random_schedule(function, draw, tally)
         trace = sch.trace.as_python()

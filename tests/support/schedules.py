@@ -61,6 +61,20 @@ def _stage(name):
         raise
 
 
+def _run_compiled(lowered, arrays, sizes):
+    """Each array lies between two fences, which must come out untouched."""
+    workspace = [np.zeros(_value(each.nbytes, lowered, sizes), "uint8") for each in lowered.workspace]
+    # Finite as floats, since an update would leave a NaN as it was.
+    fence = np.full(4096, 0x3D, "uint8")
+    memories = [
+        np.concatenate([fence, np.frombuffer(each.tobytes(), "uint8"), fence]) for each in (*arrays, *workspace)
+    ]
+    insides = [memory[fence.size : -fence.size] for memory in memories]
+    run_native(lowered, insides, sizes)
+    assert all((part == fence).all() for memory in memories for part in (memory[: fence.size], memory[-fence.size :]))
+    return [inside.view(array.dtype).reshape(array.shape) for inside, array in zip(insides, arrays, strict=False)]
+
+
 def require_same_meaning(function, sch, arrays, sizes=(), seed=0, compiles=False, tolerance=1e-3):
     """Compares the sequential meaning, both forms of the trace, the printed script and both lowerings. Gives counts."""
     expected, unwritten, tally = run_sequentially(function, arrays, sizes), [], collections.Counter()
@@ -93,9 +107,7 @@ def require_same_meaning(function, sch, arrays, sizes=(), seed=0, compiles=False
                     raise
                 tally["accepted", f"{stage}, not emulated"] += 1
             if target is CPU and compiles:
-                workspace = [np.zeros(_value(each.nbytes, function, sizes) + 64, "uint8") for each in lowered.workspace]
-                run_native(lowered, [*(copies := [array.copy() for array in arrays]), *workspace], sizes)
-                compare(copies, tolerance)
+                compare(_run_compiled(lowered, arrays, sizes), tolerance)
                 tally["accepted", f"{stage}, compiled"] += 1
     return tally
 
