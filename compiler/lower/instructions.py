@@ -10,7 +10,7 @@ from loomtune.compiler.ir.build import address, all_of, lt
 from loomtune.compiler.ir.dtypes import size_of
 from loomtune.compiler.ir.kernel import TensorMap
 from loomtune.compiler.ir.stmt import BOUND, CLUSTER_AXIS, UNROLLED, nest, perform, seq
-from loomtune.compiler.ir.traverse import map_children, walk
+from loomtune.compiler.ir.traverse import buffers_read, map_children, walk
 from loomtune.compiler.lower.barriers import BARRIER
 from loomtune.compiler.lower.context import Context
 from loomtune.compiler.lower.fragments import TensorProduct, in_fragment_order
@@ -86,6 +86,8 @@ class Instructions:
         cursor = self.cursors.get(self._launch.variable(kept[-1])) if kept else None
         filler = uses[0].place
         if not cursor or not uses[1:] or any(site.is_write or site.place is filler for site in uses[1:]):
+            return None
+        if not self._context.private.isdisjoint(buffers_read(filler.block)):
             return None
         below = filler.path[len(home.loops) : len(home.loops) + 1]
         for buffer, sites in self._sites.items():
