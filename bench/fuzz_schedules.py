@@ -1,7 +1,7 @@
 """Runs random traces on random programs, and reports what was accepted, what was refused and anything wrong.
 
 Each schedule's sequential meaning, its replayed trace, its printed form, and its CPU and CUDA lowerings in the emulator
-are compared with the unscheduled function. Some are also compiled and run on this CPU.
+are compared with the unscheduled function. Some are also compiled, and run on this CPU and on a card if there is one.
 """
 
 import argparse
@@ -20,7 +20,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=20_000)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--compile-every", type=int, default=20, help="also run the C of every nth schedule")
+    parser.add_argument("--compile-every", type=int, default=20, help="also compile and run every nth schedule")
     parser.add_argument("--show", type=int, default=3, help="how many failures to print in full")
     args = parser.parse_args()
     total: Counter[tuple[str, str]] = Counter()

@@ -12,6 +12,7 @@ from typing import Any
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Function, Module, Var
 from loomtune.compiler.ir.construct import limits
+from loomtune.compiler.schedule.growth import require_modest
 from loomtune.compiler.schedule.handles import BlockHandle, Handle, LoopHandle, Sample
 from loomtune.compiler.schedule.read_json import read_json
 from loomtune.compiler.schedule.read_python import read_python
@@ -91,7 +92,10 @@ class _Replay:
         for sample in _handles(list(arguments.values())):
             if isinstance(sample, Sample) and not sch.owns(sample):
                 raise RefusalError(f"{name}: a number sampled for one function cannot be used for another")
+        before = sch.function
         result = entry.call(sch, *args, **keywords)
+        if sch.function is not before:
+            require_modest(self._functions[self._target], sch.function)
         self._owners.update(dict.fromkeys(_handles(result), self._target))
         return result
 

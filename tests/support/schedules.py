@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import json
 
 import numpy as np
@@ -18,6 +19,8 @@ from loomtune.compiler.lower import lower
 from loomtune.compiler.schedule import apply_trace
 from loomtune.compiler.script import print_function
 from loomtune.compiler.target import CPU, CUDA
+from loomtune.tuner import build, devices
+from loomtune.tuner.run import run_built
 from support.native import run_native
 from support.scripts import only, source
 from support.sequential import run_sequentially
@@ -75,6 +78,17 @@ def _run_compiled(lowered, arrays, sizes):
     return [inside.view(array.dtype).reshape(array.shape) for inside, array in zip(insides, arrays, strict=False)]
 
 
+def _run_on_card(lowered, arrays, sizes):
+    built, copies = build.compile_draft(build.draft(lowered, CUDA), CUDA), [array.copy() for array in arrays]
+    run_built(_card(), built, copies, sizes)
+    return copies
+
+
+@functools.cache
+def _card():
+    return devices.open_device("cuda")
+
+
 def require_same_meaning(function, sch, arrays, sizes=(), seed=0, compiles=False, tolerance=1e-3):
     """Compares the sequential meaning, both forms of the trace, the printed script and both lowerings. Gives counts."""
     expected, unwritten, tally = run_sequentially(function, arrays, sizes), [], collections.Counter()
@@ -106,8 +120,8 @@ def require_same_meaning(function, sch, arrays, sizes=(), seed=0, compiles=False
                 if not (unwritten and error.problem is Problem.UNINITIALISED):
                     raise
                 tally["accepted", f"{stage}, not emulated"] += 1
-            if target is CPU and compiles:
-                compare(_run_compiled(lowered, arrays, sizes), tolerance)
+            if compiles and (target is CPU or devices.count("cuda")):
+                compare((_run_compiled if target is CPU else _run_on_card)(lowered, arrays, sizes), tolerance)
                 tally["accepted", f"{stage}, compiled"] += 1
     return tally
 

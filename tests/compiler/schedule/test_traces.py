@@ -48,6 +48,10 @@ for loop, axis in zip(loops, ["threadIdx.x"]):
 sch.remove_rv(inner)
 print(sch.mod.script())
 """
+SHUFFLE = """k = sch.fuse(*sch.get_loops(sch.cache_read("s", 0, "local")))
+for _ in range(200):
+    a, b = sch.split(k, [None, 7]); sch.reorder(b, a); k = sch.fuse(b, a)
+"""
 SPELLINGS = {
     "json": json.dumps(JSON),
     "old json": json.dumps(JSON).replace("GetSBlock", "GetBlock").replace("[true, false]", "[1]"),
@@ -114,6 +118,8 @@ def test_a_trace_picks_among_functions():
         ("x = [1]\n" + "x = x + x\n" * 40, "over the limit", 19),
         ("x = range(10 * 1000 * 1000)", "over the limit", 1),
         ("for n in range(30000): sch.enter_postproc()", "over the limit of 20,000", 1),
+        ("for n in range(5000): sch.cache_read('s', 0, 'local')", "number of blocks", 1),
+        (SHUFFLE, "operations in a scheduled index", 3),
         (json.dumps(JSON)[:-2], "not valid JSON", 1),
         (json.dumps(JSON).replace('["l6"]', '["l9"]'), "instruction 4: 'l9' is not the result", None),
         (json.dumps(JSON).replace("RFactor", "Factor"), "no primitive of kind", None),
