@@ -46,7 +46,7 @@ def _tightened(condition: Expr) -> Expr:
     return condition
 
 
-def _exact_quotient(extent: Expr, divisor: Expr) -> Expr | None:
+def exact_quotient(extent: Expr, divisor: Expr) -> Expr | None:
     (terms, offset), (by, by_offset) = terms_of(extent), terms_of(divisor)
     if extent is divisor:
         return ONE
@@ -192,7 +192,7 @@ class Image:
         divisions = [each.args for each in self._occurrences()[1] if is_size(each.args[1]) and each.args[1].low >= 0]
         if not divisions:
             return False
-        options = [(cast(Var, digit), by, _exact_quotient(extent_of(cast(Var, digit)), by)) for digit, by in divisions]
+        options = [(cast(Var, digit), by, exact_quotient(extent_of(cast(Var, digit)), by)) for digit, by in divisions]
         digit, by, quotient = min(options, key=lambda option: option[2] is None)
         high, low = Var(digit.name, quotient or ceildiv(extent_of(digit), by)), Var(digit.name, by)
         if quotient is None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from math import gcd
 
 from loomtune.compiler.arith.digits import Access, bounds_under, dimensions, generic_subscript, is_symbol, same_walk
+from loomtune.compiler.arith.image import exact_quotient
 from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.ir import TRUE, ZERO, Affine, Buffer, Call, Const, Expr, Load, Var
 from loomtune.compiler.ir.build import all_of, conjuncts, flatten, le, lt
@@ -139,7 +140,7 @@ class _Knowledge:
         )
 
     def _has_both_results(self, dividend: Expr, divisor: Expr) -> bool:
-        if not self._has(dividend % divisor):
+        if not (self._has(dividend % divisor) or self._has_inner_remainder(dividend, divisor)):
             return False
         # A remainder alone gives away a dividend that varies by less than the divisor.
         low, high = bounds_under(self._unknown(dividend), self._guard)
@@ -148,6 +149,12 @@ class _Knowledge:
         # (a + x // c) // d is also spelled (a * c + x) // (c * d), as a fused loop's higher digit is after a split.
         inner = as_quotient(dividend) if divisor.low > 0 else None
         return self._has(dividend // divisor) or (inner is not None and self._has(inner[0] // (divisor * inner[1])))
+
+    def _has_inner_remainder(self, dividend: Expr, divisor: Expr) -> bool:
+        """`x % (n * m) % m` is `x % m`, which is how TVM spells the digits of a loop fused over symbolic sizes."""
+        if not (isinstance(dividend, Call) and dividend.op == "floormod" and divisor.high > 0):
+            return False
+        return exact_quotient(dividend.args[1], divisor) is not None and self._has(dividend.args[0] % divisor)
 
     def _unknown(self, total: Expr) -> Terms:
         return {atom: factor for atom, factor in terms_of(total)[0].items() if not self._has(atom)}

@@ -65,14 +65,16 @@ def pad_einsum(sch: State, block: BlockRef, padding: Sequence[int]) -> None:
         shape = [extent_of(index) if isinstance(index, Var) else index + 1 for index in indices]
         buffer = Buffer(name, shape, load.dtype, load.buffer.scope)
         places[Load(load.buffer, indices)] = place = Load(buffer, indices)
+        # As in TVM, the copy has an axis for each dimension, in their order.
+        own = list(dict.fromkeys(index if isinstance(index, Var) else Var("v", 1) for index in load.args))
         if load in targets:
-            after.append(_whole(copy_block(name, list(axes), load, Load(buffer, load.args))))
+            after.append(_whole(copy_block(name, own, load, Load(buffer, load.args))))
         else:
             inside = both(*(lt(axes[var], extent_of(var)) for var in axes if var in wider))
             if any(within(*pair) is not TRUE for pair in zip(load.args, load.buffer.shape, strict=True)):
                 inside = both(inside, *map(within, indices, load.buffer.shape))
             value = call("if_then_else", inside, Load(load.buffer, indices), Const(0, load.dtype))
-            before.append(_whole(copy_block(name, list(axes.values()), place, value)))
+            before.append(_whole(copy_block(name, [axes.get(var, var) for var in own], place, value)))
     longer = {loop: Var(loop.name, wider[var].extent) for loop, var in whole.items() if var in wider}
     padded = Rewriter({**wider, **longer}, lambda load: places.get(load, load)).stmt(old)
     assert isinstance(padded, Block)

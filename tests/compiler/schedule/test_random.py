@@ -46,6 +46,15 @@ CAUGHT = {
         "_, t, v = sch.split(sch.fuse(i, k, *rest), [None, 48, 2]); sch.bind(t, 'threadIdx.x'); sch.vectorize(v)",
     ),
 }
+DLIGHT = """
+for i, k in T.grid(T.ceildiv(2 * n * m, 8), 8):
+    with T.sblock("b"):
+        a = T.axis.spatial(2, (i * 8 + k) // (n * m))
+        b = T.axis.spatial(n, (i * 8 + k) % (n * m) // m)
+        c = T.axis.spatial(m, (i * 8 + k) % m)
+        T.where(i * 8 + k < 2 * n * m)
+        A[a, b, c] += b
+"""
 SCAN = program(ROWS, block("b", "i=5", "t = T.float32(0)", "for k in range(6): t += A[i, k]; B[i, k] = t"))
 SPARSE = program(f"{ROWS}, N: uint8[5]", block("b", "i=5 k=N[i_]R", "S[i] += A[i, k]"))
 
@@ -54,6 +63,11 @@ SPARSE = program(f"{ROWS}, N: uint8[5]", block("b", "i=5 k=N[i_]R", "S[i] += A[i
 def test_a_case_that_was_once_miscompiled(name):
     function, trace = CAUGHT[name]
     scheduled(function, LOOPS + trace)
+
+
+def test_a_loop_that_tvm_fused_over_symbolic_sizes_can_be_bound():
+    function = program("A: float32[2, n, m]", DLIGHT)
+    scheduled(function, LOOPS + "sch.bind(i, 'blockIdx.x'); sch.bind(k, 'threadIdx.x')", [3, 5])
 
 
 @pytest.mark.parametrize(
