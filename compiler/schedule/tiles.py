@@ -58,8 +58,7 @@ def covering(uses: Sequence[Use], shape: Sequence[Expr], keep_units: bool) -> Ti
             base = base + loops[-1]
         values.append(base)
     first, *others = (
-        [test for test in conjuncts(guard) if test.variables.isdisjoint(inner)]
-        for _, guard, inner in uses
+        [test for test in conjuncts(guard) if test.variables.isdisjoint(inner)] for _, guard, inner in uses
     )
     needed = [test for test in first if all(test in tests for tests in others)]
     return Tile(loops, values, both(*needed, *map(within, values, shape)))

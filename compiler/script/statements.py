@@ -25,7 +25,7 @@ _LOOP_KINDS = {
     "thread_binding": BOUND,
 }  # fmt: skip
 _MACRO_DEPTH = 12
-_DECLARED = Alias | BufferType | Scope | Symbol | Unbound | View
+_DECLARED = (Alias, BufferType, Scope, Symbol, Unbound, View)
 _UNBOUND = object()
 
 
