@@ -65,7 +65,7 @@ def fills(indices: Sequence[Expr], inner: Collection[Var], guard: Expr, shape: S
     variables = sorted((var for var in inner if var in mentioned), key=lambda var: var.serial)
     # An empty loop touches nothing. Symbolic sizes are at least 1.
     if any(index.has_load for index in indices) or not all(
-        extent.high > 0 and (is_size(extent) or extent.low > 0) for extent in map(extent_of, inner)
+        extent.high > 0 and is_size(extent) for extent in map(extent_of, inner)
     ):
         return None
     image = Image(indices, variables, guard)

@@ -11,9 +11,9 @@ from loomtune.compiler.ir import TRUE, Block, Buffer, Call, Const, Expr, For, Lo
 from loomtune.compiler.ir.build import call, lt
 from loomtune.compiler.ir.index import ceildiv
 from loomtune.compiler.ir.reducers import SUM, make_update, recognise
-from loomtune.compiler.ir.stmt import REDUCE, seq
+from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, seq
 from loomtune.compiler.ir.traverse import Rewriter, substitute
-from loomtune.compiler.schedule.blocks import for_new_loops, require_pure
+from loomtune.compiler.schedule.blocks import axes_of, for_new_loops, require_pure
 from loomtune.compiler.schedule.caches import copy_block
 from loomtune.compiler.schedule.handles import BlockHandle, BlockRef, LoopHandle
 from loomtune.compiler.schedule.leaves import Leaf
@@ -52,6 +52,9 @@ def pad_einsum(sch: State, block: BlockRef, padding: Sequence[int]) -> None:
     }
     if old.guard is not TRUE or len(whole) < len(feeding):
         raise RefusalError(f"each axis of {leaf} must be one whole loop that holds only this block, with no guard")
+    for axis in axes_of(old, SPATIAL):
+        if axis.var in wider and not all(axis.var in target.args for target in targets):
+            raise RefusalError(f"axis {axis.var} is no subscript of what {leaf} writes, so it cannot be padded")
     before, after, places = list[Stmt](), list[Stmt](), dict[Load, Load]()
     taken = block_names(sch.function.body) | {each.name for each in (*sch.function.params, *sch.function.temporaries)}
     for load in dict.fromkeys((*(load for reads in leaf.reads.values() for load, _ in reads), *targets)):

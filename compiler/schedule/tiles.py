@@ -35,7 +35,10 @@ class Tile(NamedTuple):
 
 
 def running(indices: Sequence[Expr], guard: Expr, inner: Collection[Var]) -> list[Var]:
+    """The loops that matter to the points, be it only through the extent of another."""
     mentioned = guard.variables.union(*(index.variables for index in indices))
+    while more := {var for each in mentioned for var in extent_of(each).variables if var in inner} - mentioned:
+        mentioned |= more
     return [var for var in inner if var in mentioned]
 
 

@@ -41,6 +41,15 @@ CAUGHT = {
         program(ROWS, block("p", "i=5 k=6", "P[i, k] = A[i, k]"), block("b", "i=5 k=6", "B[i, k] = P[i, k]"), P=(5, 6)),
         "sch.compute_at('p', k); sch.split(sch.split(k, [2, 3])[1], [None, 2]); sch.cache_read('b', 0, 'local')",
     ),
+    "a write cache over a triangle": (
+        program(
+            ROWS,
+            block("p", "i=5 k=6", "P[i, k] = A[i, k]"),
+            block("b", "i=5 k=i_+1R", "S[i] += P[0, k]", init="S[i] = 0"),
+            P=(5, 6),
+        ),
+        "sch.compute_at('p', k); sch.cache_write('p', 0, 'local', ['b'])",
+    ),
     "a fetch shared by threads that do not divide its rows": (
         program("A: float32[3, 14, 12], B: float32[3, 14, 12]", block("b", "i=3 k=14 j=12", "B[i, k, j] = A[i, k, j]")),
         "_, t, v = sch.split(sch.fuse(i, k, *rest), [None, 48, 2]); sch.bind(t, 'threadIdx.x'); sch.vectorize(v)",
@@ -75,11 +84,12 @@ def test_a_loop_that_tvm_fused_over_symbolic_sizes_can_be_bound():
     [
         (SCAN, "sch.cache_inplace('b', 0, 'local')", "does not write A"),
         (SCAN, "sch.cache_under(*sch.get_loops('b'), 'b', 0, 'local')", "through axes"),
+        (program(ROWS, block("b", "i=5 k=1", "S[i] = A[i, k]")), "sch.pad_einsum('b', [1, 4])", "no subscript"),
         (SPARSE, LOOPS + "sch.rfactor(k, 0)", "varies"),
         (SPARSE, LOOPS + "sch.reindex('b', 'A')", "extents that vary"),
     ],
 )
-def test_a_name_never_leaves_its_scope(function, trace, reason):
+def test_a_case_that_must_be_refused(function, trace, reason):
     assert reason in refused(function, trace)
 
 
