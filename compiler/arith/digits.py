@@ -10,10 +10,10 @@ from collections.abc import Collection, Sequence
 from math import gcd
 from typing import NamedTuple
 
-from loomtune.compiler.ir import ZERO, Call, Const, Expr, Load, Var
+from loomtune.compiler.ir import TRUE, ZERO, Call, Const, Expr, Load, Var
 from loomtune.compiler.ir.build import conjuncts, flatten
 from loomtune.compiler.ir.dtypes import INDEX
-from loomtune.compiler.ir.index import Terms, from_terms, linear, split_multiples, terms_of
+from loomtune.compiler.ir.index import Terms, division_of, from_terms, linear, split_multiples, terms_of
 from loomtune.compiler.ir.traverse import nodes, substitute
 
 # An element, and the condition under which it is touched.
@@ -44,15 +44,33 @@ def bounds_under(terms: Terms, guard: Expr) -> tuple[int, int]:
     """Bounds of a sum, tightened by the conjuncts that limit a part of it."""
     low = sum(factor * (atom.low if factor > 0 else atom.high) for atom, factor in terms.items())
     high, rest = 0, dict(terms)
-    for condition in conjuncts(guard):
-        if isinstance(condition, Call) and condition.op == "lt" and condition.args[0].dtype == INDEX:
-            part = terms_of(condition.args[0])[0]
-            first = next(iter(part))
-            scale = rest.get(first, 0) // part[first]
-            if scale > 0 and all(rest.get(atom) == factor * scale for atom, factor in part.items()):
-                high += (condition.args[1].low - 1) * scale
-                rest = {atom: factor for atom, factor in rest.items() if atom not in part}
-    return low, high + sum(factor * (atom.high if factor > 0 else atom.low) for atom, factor in rest.items())
+    for value, limit in _limits(guard):
+        part = terms_of(value)[0]
+        first = next(iter(part))
+        scale = rest.get(first, 0) // part[first]
+        if scale > 0 and all(rest.get(atom) == factor * scale for atom, factor in part.items()):
+            high += (limit - 1) * scale
+            rest = {atom: factor for atom, factor in rest.items() if atom not in part}
+    return low, high + sum(
+        factor * (_highest_atom(atom, guard) if factor > 0 else atom.low) for atom, factor in rest.items()
+    )
+
+
+def _highest_atom(atom: Expr, guard: Expr) -> int:
+    """A guard on a split loop also limits the quotient that gives its row."""
+    if guard is TRUE or not (division := division_of(atom, "floordiv")) or division[1] <= 0:
+        return atom.high
+    (dividend, divisor), high = division, atom.high
+    first, factor = next(iter(terms_of(dividend)[0].items()))
+    for value, limit in _limits(guard):
+        if (scale := terms_of(value)[0].get(first, 0) // factor) > 0:
+            high = min(high, (limit - 1 - (value - dividend * scale).low) // (scale * divisor))
+    return high
+
+
+def _limits(guard: Expr) -> list[tuple[Expr, int]]:
+    tests = [each for each in conjuncts(guard) if isinstance(each, Call) and each.op == "lt"]
+    return [(each.args[0], each.args[1].low) for each in tests if each.args[0].dtype == INDEX]
 
 
 def dimension(subscripts: Sequence[Expr], guards: Sequence[Expr], outer: Collection[Var]) -> Dimension | None:

@@ -53,11 +53,14 @@ def _moving_dimensions(accesses: Sequence[Access], outer: Collection[Var]) -> li
     return [(part[tuple(load.args[n] for n in kept)], guard) for load, guard in accesses]
 
 
+def _units(expr: Expr) -> dict[Var, Expr]:
+    return {var: ZERO for var in expr.variables if var.low == var.high == 0 and var.dtype == INDEX}
+
+
 def _without_units(access: Access) -> Access:
     """The variable of a loop with one iteration would keep digits from joining."""
     load, guard = access
-    units: dict[Var, Expr] = {var: ZERO for var in load.variables if var.high == 0 and var.dtype == INDEX}
-    if not units or all(isinstance(atom, Var) for index in load.args for atom in terms_of(index)[0]):
+    if not (units := _units(load)) or all(isinstance(atom, Var) for index in load.args for atom in terms_of(index)[0]):
         return access
     return load.buffer[tuple(substitute(index, units) for index in load.args)], substitute(guard, units)
 
@@ -94,7 +97,7 @@ class _Knowledge:
                 if value.low == limit.low - 1:
                     self._sums.append(value)
                 elif isinstance(value, Affine) and 0 <= value.low < limit.low and not value.has_load:
-                    self._limited[value] = Var("limited", limit)
+                    self._limited[substitute(value, _units(value))] = Var("limited", limit)
 
     def has_all(self, wanted: Sequence[Expr]) -> bool:
         while True:
@@ -177,9 +180,9 @@ class _Knowledge:
                 self._take_apart(dict(items[cut:]))
                 return
         for part, whole in self._limited.items():
-            first, factor = next(iter(inner := terms_of(part)[0].items()))
+            first, factor = next(iter(inner := terms_of(part)[0].items()), (part, 1))
             scale = terms.get(first, 0) // factor
-            if scale > 0 and all(terms.get(atom) == n * scale for atom, n in inner):
+            if scale > 0 and len(inner) > 1 and all(terms.get(atom) == n * scale for atom, n in inner):
                 # A sum that the guard limits is one digit, however large the steps within it.
                 return self._take_apart(terms_of(from_terms(terms) + (whole - part) * scale)[0])
         if any(is_symbol(var) for atom in terms for var in atom.variables):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from loomtune.compiler.ir.dtypes import BITS, FLOATS, is_integer
+from loomtune.compiler.ir.build import cast
+from loomtune.compiler.ir.dtypes import BITS, FLOATS, HALVES, is_integer
 from loomtune.compiler.ir.expr import Call, Expr, Var
 from loomtune.compiler.ir.reducers import SUM, recognise
 from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, Block
@@ -41,6 +42,12 @@ def unwidened(value: Expr) -> Expr:
     return value
 
 
+def _like(value: Expr, other: Expr) -> Expr:
+    """Bytes that are multiplied with halves become halves, which hold every byte exactly."""
+    is_byte = isinstance(value, Call) and value.op == "cast" and value.args[0].dtype in ("int8", "uint8")
+    return cast(value.args[0], other.dtype) if is_byte and value.dtype in FLOATS and other.dtype in HALVES else value
+
+
 def as_product(block: Block) -> Product | None:
     """`b` is the operand that has the result's last axis."""
     reduction = recognise(block)
@@ -54,6 +61,7 @@ def as_product(block: Block) -> Product | None:
         [axis.var for axis in block.axes if axis.kind == kind and axis.var.high > 0] for kind in (SPATIAL, REDUCE)
     )
     a, b = map(unwidened, term.args)
+    a, b = _like(a, b), _like(b, a)
     if spatial and spatial[-1] not in b.variables:
         a, b = b, a
     batch = [axis for axis in spatial if axis in a.variables and axis in b.variables]

@@ -185,6 +185,35 @@ def matmul(rows, columns, depth, dtype="float16", a="ik", b="kj", batch=1):
     )
 
 
+def projection(rows, heads, width, depth):
+    """Byte weights, and a result that is reshaped into heads."""
+    columns, term = heads * width, f"{wide('x[i, k]')} * {wide('w[j, k]')}"
+    params = {"x": ((rows, depth), "float16"), "w": ((columns, depth), "int8")}
+    return script(
+        {**params, "y": ((heads, rows, width), "float32")},
+        stage("total[i, j]", f"total[i, j] + {term}", ZERO, i=rows, j=columns, k=depth),
+        stage("y[h, i, d]", f"total[i, h * {width} + d]", h=heads, i=rows, d=width),
+        temporaries={"total": ((rows, columns), "float32")},
+    )
+
+
+def grouped_matmul(rows, groups, width):
+    columns, term = groups * width, f"{wide(f'x[i, j // {width} * {width} + k]')} * {wide('w[k, j]')}"
+    params = {"x": ((rows, columns), "float16"), "w": ((width, columns), "float16")}
+    return script(
+        {**params, "y": ((rows, columns), "float32")},
+        stage("y[i, j]", f"y[i, j] + {term}", ZERO, i=rows, j=columns, k=width),
+    )
+
+
+def distances(rows, depth):
+    gap = "(x[i, k] - z[j, k])"
+    return script(
+        {**dict.fromkeys("xz", ((rows, depth), "float32")), "y": ((rows, rows), "float32")},
+        stage("y[i, j]", f"y[i, j] + {gap} * {gap}", ZERO, i=rows, j=rows, k=depth),
+    )
+
+
 def gated_matmul(rows, columns, depth):
     def product(name, weights):
         term = f"{wide('x[i, k]')} * {wide(f'{weights}[j, k]')}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Function
 from loomtune.compiler.schedule import Schedule
 from loomtune.compiler.schedule.separation import separated
@@ -15,13 +16,13 @@ from loomtune.tuner.rules.channels import put_channels_last
 from loomtune.tuner.rules.cpu_product import ProductRule
 from loomtune.tuner.rules.cpu_tiles import RowsRule, TilesRule
 from loomtune.tuner.rules.default import PlainRule, default_schedule
-from loomtune.tuner.rules.groups import adopt_prologues, group_stages, join_siblings
+from loomtune.tuner.rules.groups import Group, adopt_prologues, group_stages, join_siblings
 from loomtune.tuner.rules.pointwise import FlatRule, StencilRule, TransposeRule
 from loomtune.tuner.rules.register_tiles import RegisterTileRule
 from loomtune.tuner.rules.rule import Rule
-from loomtune.tuner.rules.stages import Sizes, inline_stages
+from loomtune.tuner.rules.stages import Sizes, Stage, inline_stages
 from loomtune.tuner.rules.tensor_cores import WarpgroupRule, WarpRule
-from loomtune.tuner.rules.unfolding import unfold_groups
+from loomtune.tuner.rules.unfolding import follow_products, unfold_groups
 from loomtune.tuner.space import Option, Space
 
 __all__ = ["default_schedule", "search_space"]
@@ -46,13 +47,7 @@ def search_space(function: Function, target: Target, sizes: Mapping[str, int] | 
     """`sizes` are typical values of the symbolic sizes."""
     start = separated(Schedule(function), blocks=True)
     numbers = Sizes(function, sizes)
-    stages = [] if function.is_handwritten else unfold_groups(start, inline_stages(start, numbers, target.is_gpu))
-    copies: set[str] = set()
-    if target.is_gpu:
-        known, stages = {stage.name for stage in stages}, put_channels_last(start, stages, numbers)
-        copies = {stage.name for stage in stages} - known
-    groups = adopt_prologues(group_stages(stages, numbers), stages, function.params, copies)
-    groups = join_siblings(groups) if target.is_gpu else groups
+    groups = [] if function.is_handwritten else _groups(start, target, numbers)
     kinds: list[type[Rule]] = [*(_GPU_RULES if target.is_gpu else _CPU_RULES), PlainRule]
     rules: list[dict[str, Rule]] = []
     while groups:
@@ -71,6 +66,25 @@ def search_space(function: Function, target: Target, sizes: Mapping[str, int] | 
 
     parts = [_ranked(list(available.values())) for available in rules]
     return Space(parts or [[Option("as written", {}, 0.0)]], schedule)
+
+
+def _groups(start: Schedule, target: Target, sizes: Sizes) -> list[Group]:
+    """Applies what every candidate has in common to `start`."""
+    written = unfold_groups(start, inline_stages(start, sizes, target.is_gpu))
+    written = follow_products(start, written) if target.is_gpu else written
+    stages = put_channels_last(start, written, sizes) if target.is_gpu else written
+
+    def may_inline(stage: Stage) -> bool:
+        trial = start.copy()
+        try:
+            trial.compute_inline(stage.handle(trial))
+        except RefusalError:
+            return False
+        # A transposed copy was made in order to be stored.
+        return any(stage.name == each.name for each in written)
+
+    groups = adopt_prologues(group_stages(stages, sizes), stages, may_inline)
+    return join_siblings(groups) if target.is_gpu else groups
 
 
 def _shortlist(ranked: Sequence[Option]) -> list[Option]:

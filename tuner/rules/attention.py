@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import product as combinations
@@ -59,7 +60,7 @@ class AttentionRule(Rule):
     def options(self) -> Iterator[tuple[Knobs, float]]:
         _, queries, keys, _ = self._scores.extents(0)
         counts, height = (1, 2, 3) if self._warps > 1 else (4, 8), 16 * self._warps
-        is_boxed = self._mix.output.is_box
+        is_boxed = self._mix.output.is_box and self._widths[1] == self._mix.extents(0)[2]
         choices = {
             "teams": [teams for teams in counts if teams == counts[0] or (teams - 1) * height < queries],
             "columns": [each for each in (32, 64, 96, 128, 160, 192, 256) if each < 2 * max(keys, 32)],
@@ -112,7 +113,7 @@ class AttentionRule(Rule):
         resident, keys = knobs["resident_blocks"], self._scores.extents(0)[2]
         tensor_us = 2 * rows * columns * (depth + width) / target.tensor_flops * target.processors * 1e6
         softmax_us = rows * (8 * columns + width + 300) / target.float32_flops * 2 * target.processors * 1e6
-        hidden = min(tensor_us, softmax_us) * (1 - 1 / (rows // 64 * resident) ** (1.5 + knobs["turns"]))
+        hidden = min(tensor_us, softmax_us) * (1 - math.pow(rows // 64 * resident, -1.5 - knobs["turns"]))
         between = (2 - knobs["persist"] - knobs["staged"] / 3) / resident
         each = ceil_div(keys, columns) * (tensor_us + softmax_us - hidden) + between
         return LAUNCH_US + ceil_div(self._tiles(knobs), target.processors) * each

@@ -99,7 +99,9 @@ class ChainRule(Rule):
         """What one point reads of the inputs that stream."""
         points = self.sizes.points([*self.group.anchor.rows, *self.group.anchor.columns])
         buffers = {load.buffer for member in self._passes for load in self._inputs(member)}
-        return sum(min(self.sizes.nbytes(buffer) / points, size_of(buffer.dtype)) for buffer in buffers) or 1
+        fresh = sum(min(self.sizes.nbytes(buffer) / points, size_of(buffer.dtype)) for buffer in buffers)
+        # Inputs that many points share, as in pairwise distances, stream from the caches instead.
+        return fresh if fresh >= 1 / 8 else sum(size_of(buffer.dtype) for buffer in buffers) or 1
 
     @cached_property
     def _side_inputs(self) -> int:

@@ -7,7 +7,7 @@ point for each row.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from loomtune.compiler.ir import Buffer, Load, Var
@@ -74,22 +74,13 @@ def group_stages(stages: Sequence[Stage], sizes: Sizes) -> list[Group]:
     return groups
 
 
-def adopt_prologues(
-    groups: list[Group], stages: Sequence[Stage], params: Sequence[Buffer], stored: Collection[str]
-) -> list[Group]:
-    """The stages named in `stored` keep kernels of their own."""
+def adopt_prologues(groups: list[Group], stages: Sequence[Stage], may_inline: Callable[[Stage], bool]) -> list[Group]:
     kept = []
     for group in groups:
         stage = group.anchor.stage
         readers = consumers_of(stage, stages)
         owners = [other for other in groups if readers and set(readers) <= {each.stage for each in other.reductions}]
-        taken = {*params, *(load.buffer for other in stages if other is not stage for load in other.writes)}
-        if (
-            owners
-            and not stage.is_reduction
-            and stage.name not in stored
-            and not any(load.buffer in taken for load in stage.writes)
-        ):
+        if owners and not stage.is_reduction and may_inline(stage):
             owners[0].prologues.append(stage)
         else:
             kept.append(group)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
 
-from loomtune.compiler.ir import Call, Const, Expr, Load, Var
+from loomtune.compiler.ir import ZERO, Call, Const, Expr, Load, Var
 from loomtune.compiler.ir.build import flatten, unflatten
 from loomtune.compiler.ir.dtypes import size_of
 from loomtune.compiler.ir.index import alignment, from_terms, terms_of
@@ -44,31 +44,37 @@ def describe(value: Expr, side: Sequence[Var], depth: Sequence[Var], sizes: Size
         inner = inner.args[1]
     load = max(loads(value), key=lambda each: sizes.nbytes(each.buffer))
     depth_first = bool(side) and sizes.stride(load, side[-1]) == 1 and sizes.stride(load, depth[-1]) != 1
+    along, across = (side, depth) if depth_first else (depth, side)
     offset = flatten(load.args, load.buffer.shape)
-    along = (side if depth_first else depth)[-1]
-    lanes = gcd(target.vector_bytes // size, sizes.of(along.extent))
+    offset = substitute(offset, {var: ZERO for var in offset.variables if var.high == 0})
+    column, row = flat = [Var("flat", sizes.points(axes)) for axes in (along, across)]
+    places = {
+        axis: at
+        for axes, var in zip((along, across), flat, strict=True)
+        for axis, at in zip(axes, unflatten(var, [axis.extent or var for axis in axes]), strict=True)
+    }
+    is_static = all(var.extent is not None for var in offset.variables)
+    offset, widest = substitute(offset, places), target.vector_bytes // size
+    lanes = gcd(widest, sizes.of(along[-1].extent))
     if isinstance(inner, Load):
-        lanes = gcd(lanes, alignment(offset - along))
-    is_box = False
-    if value is load and target.capability >= 90 and all(var.extent is not None for var in offset.variables):
-        flat = [Var("flat", sizes.points(axes)) for axes in (side, depth)]
-        places = [
-            zip(axes, unflatten(var, [axis.extent or var for axis in axes]), strict=True)
-            for axes, var in zip((side, depth), flat, strict=True)
-        ]
-        terms, constant = terms_of(substitute(offset, {axis: at for group in places for axis, at in group}))
-        step, stride = (terms.pop(var, 0) for var in flat[:: 1 if depth_first else -1])
-        rest = from_terms(terms, constant)
-        is_aligned = gcd(stride, alignment(rest)) * size % 16 == 0
-        is_box = step == 1 and stride > 0 and is_aligned and rest.variables.isdisjoint(flat) and not rest.has_load
-    return Operand(
-        size,
-        depth_first,
-        is_box,
-        isinstance(inner, Load),
-        lanes,
-        sum(sizes.nbytes(each.buffer) for each in loads(value)),
-    )
+        # A run may cross from one axis into the next, unless padding could change within it.
+        lanes = _aligned_run(offset, column, gcd(widest, column.high + 1) if inner is value else lanes)
+    terms, constant = terms_of(offset)
+    step, stride = terms.pop(column, 0), terms.pop(row, 0)
+    rest = from_terms(terms, constant)
+    is_matrix = step == 1 and stride > 0 and rest.variables.isdisjoint(flat) and not rest.has_load
+    is_aligned = gcd(stride, alignment(rest)) * size % 16 == 0
+    is_box = value is load and target.capability >= 90 and is_static and is_matrix and is_aligned
+    stored = sum(sizes.nbytes(each.buffer) for each in loads(value))
+    return Operand(size, depth_first, is_box, isinstance(inner, Load), lanes, stored)
+
+
+def _aligned_run(offset: Expr, column: Var, lanes: int) -> int:
+    """The most columns, up to `lanes`, that lie side by side from an aligned offset."""
+    vector, lane = Var("vector", (column.high + 1) // lanes), Var("lane", lanes)
+    start = substitute(offset, {column: vector * lanes + lane}) - lane
+    is_run = lane not in start.variables and alignment(start) % lanes == 0
+    return lanes if lanes == 1 or is_run else _aligned_run(offset, column, lanes // 2)
 
 
 def fill_tile(schedule: Schedule, block: BlockHandle, operand: Operand, threads: int | None, target: Target) -> None:

@@ -232,6 +232,9 @@ def _is_cheap_in(producer: Stage, reader: Stage, sizes: Sizes) -> bool:
         return True
     innermost = reader.reduced or reader.spatial[-1:]
     is_hoistable = all(load.variables.isdisjoint(innermost) for load in uses)
-    # A lone cast is as cheap to repeat as its result is to load.
-    is_cast = producer.work <= 1 and len(producer.reads) == 1 and producer.reads[0].args == producer.writes[0].args
+    # A lone widening cast is cheaper to repeat than its result is to load.
+    made = producer.writes[0]
+    is_cast = producer.work <= 1 and [
+        (load.args, size_of(load.dtype) < size_of(made.dtype)) for load in producer.reads
+    ] == [(made.args, True)]
     return is_hoistable or is_cast or (not reader.reduced and producer.work <= 12)

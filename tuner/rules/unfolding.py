@@ -1,7 +1,4 @@
-"""Splits an axis that picks among groups by `axis // size`, as after a reshape or with shared attention heads.
-
-What is made once for a group then has the same rows as what uses it, and the two can share a kernel.
-"""
+"""Sees through reshapes: gives a stage the axes of what it reads, so that the two can share a kernel."""
 
 from __future__ import annotations
 
@@ -9,15 +6,17 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import Buffer, Const, Expr
-from loomtune.compiler.ir.index import division_of
+from loomtune.compiler.ir import Buffer, Const, Expr, Load, Var
+from loomtune.compiler.ir.index import division_of, terms_of
 from loomtune.compiler.ir.products import as_product
+from loomtune.compiler.ir.traverse import substitute
 from loomtune.compiler.schedule import Schedule
 from loomtune.compiler.schedule.index_map import Mapper
 from loomtune.tuner.rules.stages import Stage, stage_named, stages_of
 
 
 def unfold_groups(schedule: Schedule, stages: list[Stage]) -> list[Stage]:
+    """Splits an axis that picks among groups by `axis // size`, as group norms and shared attention heads do."""
     is_changed = False
     for listed in stages:
         stage = stage_named(schedule, listed.handle(schedule)) if is_changed else listed
@@ -31,6 +30,25 @@ def unfold_groups(schedule: Schedule, stages: list[Stage]) -> list[Stage]:
     return stages_of(schedule.function) if is_changed else stages
 
 
+def follow_products(schedule: Schedule, stages: list[Stage]) -> list[Stage]:
+    """A stage that reshapes a product's result, as into heads, counts its points as the product does."""
+    results = {stage.writes[0].buffer for stage in stages if as_product(stage.block)}
+    is_changed = False
+    for stage in stages:
+        reads = [load for load in stage.reads if load.buffer in results]
+        if stage.is_reduction or len(reads) != 1 or all(isinstance(index, Var | Const) for index in reads[0].args):
+            continue
+        with suppress(RefusalError):
+            schedule.transform_block_layout(stage.handle(schedule), _subscripts(stage, reads[0]))
+            is_changed = True
+    return stages_of(schedule.function) if is_changed else stages
+
+
+def _subscripts(stage: Stage, load: Load) -> Mapper:
+    axes = [axis.var for axis in stage.block.axes]
+    return lambda *at: [substitute(index, dict(zip(axes, at, strict=True))) for index in load.args]
+
+
 def _group_sizes(stage: Stage, params: Collection[Buffer]) -> dict[Expr, int]:
     """A product with one row for each head becomes a true product once the heads of a group are its rows."""
     product = as_product(stage.block)
@@ -40,7 +58,8 @@ def _group_sizes(stage: Stage, params: Collection[Buffer]) -> dict[Expr, int]:
         for load in stage.reads
         if is_thin or (load.buffer not in params and not product)
         for index in load.args
-        if (division := division_of(index, "floordiv"))
+        for atom in terms_of(index)[0]
+        if (division := division_of(atom, "floordiv"))
         for axis in stage.spatial
         if axis is division[0] and isinstance(axis.extent, Const) and axis.extent.low % division[1] == 0
     }

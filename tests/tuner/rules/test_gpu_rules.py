@@ -35,6 +35,7 @@ MEMORY_BOUND = {
     "siblings": operators.momentum(1000),
     "transpose": operators.transpose(70, 133),
     "transpose of halves": operators.transpose(64, 96, "float16"),
+    "distances": operators.distances(36, 136),
     "depthwise": operators.depthwise(7, 16),
 }
 
@@ -112,6 +113,8 @@ PRODUCTS = {
     "float32": (operators.matmul(40, 64, 52, "float32"), {"rule": "register tile"}),
     "convolution": (operators.convolution(7, 24, 32), {"rule": "wgmma"}),
     "planar convolution": (operators.planar_convolution(6, 16, 32), {"rule": "wgmma", "pack": 0}),
+    "heads of byte weights": (operators.projection(64, 3, 16, 64), {"rule": "wgmma", "pack": 0}),
+    "groups": (operators.grouped_matmul(64, 3, 32), {"rule": "wgmma"}),
     "shared operand": (operators.gated_matmul(64, 32, 192), {"rule": "wgmma"}),
     "attention": (operators.attention(1, 128, 96, 32), {"turns": 1, "columns": 32}),
     "causal attention": (operators.attention(2, 100, 100, 32, causal=True), {"teams": 1, "columns": 32}),
@@ -126,7 +129,7 @@ def test_products_keep_the_meaning_and_replay(name):
     program = subject.check(option)
     replayed = apply_trace(subject.function, str(subject.scheduled(option).trace))
     assert build.emit(lower(replayed.function, SMALL_CARD), SMALL_CARD) == build.emit(program, SMALL_CARD)
-    assert "attention" not in name or workspace(program) == []
+    assert name in ("split depth", "odd strides", "planar convolution") or workspace(program) == []
 
 
 @pytest.mark.parametrize("name", ["mma", "convolution", "causal attention"])
