@@ -5,10 +5,11 @@ from __future__ import annotations
 import ipaddress
 from urllib.parse import urlsplit
 
-from fastapi import Depends, HTTPException, Request
+from fastapi import Depends, HTTPException
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPBearer
 from starlette.datastructures import Headers
+from starlette.requests import HTTPConnection
 
 from loomtune.service.api.context import service_of
 from loomtune.service.models import Scope
@@ -53,7 +54,7 @@ class _Needs(HTTPBearer):
         super().__init__(scheme_name="token", description=description, auto_error=False)
         self._scope = scope
 
-    async def __call__(self, request: Request) -> None:
+    async def __call__(self, request: HTTPConnection) -> None:
         service = await service_of(request)
         if not service.settings.require_tokens:
             return
