@@ -240,7 +240,10 @@ class _Plan:
         values = tuple(map(cast, elements, dtypes))
         if self.shared or self.lanes:
             # Each partial starts from the identity, so that the initial value counts once.
-            before = _repeat(self.slots, leaf(name, assign(state, identity)))
+            # All slots are combined, also those beyond a loop whose extent varies.
+            whole = {var: Var(var.name, var.high + 1) for var in variables if not isinstance(var.extent, Const)}
+            every = [For(whole.get(loop.var, loop.var), NOTHING, loop.kind) for loop in self.slots]
+            before = _repeat(every, Rewriter(whole).stmt(leaf(name, assign(state, identity))))
             combine = [self._across_lanes(state), AllReduce(reducer, buffers, self.shared) if self.shared else NOTHING]
             total = tuple(substitute(part, {loop.var: ZERO for loop in self.lanes}) for part in state)
             result = total if start == identity else reducer.combine(start, total)
