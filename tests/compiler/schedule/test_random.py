@@ -41,6 +41,10 @@ CAUGHT = {
         program(ROWS, block("p", "i=5 k=6", "P[i, k] = A[i, k]"), block("b", "i=5 k=6", "B[i, k] = P[i, k]"), P=(5, 6)),
         "sch.compute_at('p', k); sch.split(sch.split(k, [2, 3])[1], [None, 2]); sch.cache_read('b', 0, 'local')",
     ),
+    "accumulators whose number varies by block": (
+        program(ROWS, TOTAL),
+        "sch.reorder(k, i); sch.persist(i, 3); sch.bind(k, 'threadIdx.x')",
+    ),
     "a write cache over a triangle": (
         program(
             ROWS,
