@@ -5,6 +5,7 @@ A child is a fresh interpreter, so starting one is safe from any thread. It exit
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import queue
@@ -167,6 +168,8 @@ def _portable(error: Exception) -> Exception:
 def serve() -> None:
     connection = Connection(int(sys.argv[1]))
     os.nice(int(sys.argv[2]))
+    # The IR makes many objects and few cycles.
+    gc.set_threshold(20_000)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     # Not SIG_IGN, which the programs that it starts would inherit.
     signal.signal(signal.SIGINT, lambda *_: None)

@@ -62,6 +62,11 @@ def binary(op: str, left: Expr | float, right: Expr | float) -> Expr:
     """A Python number takes the other operand's type."""
     if not isinstance(left, Expr):
         left = Const(left, right.dtype if isinstance(right, Expr) else INDEX)
+    elif left.dtype == INDEX and type(right) is int and op in ("add", "sub", "mul"):
+        # The commonest arithmetic of all, which needs no constant's node.
+        if op == "mul":
+            return index.linear(((left, right),))
+        return index.linear(((left, 1),), right if op == "add" else -right) if right else left
     return call(op, left, right if isinstance(right, Expr) else Const(right, left.dtype))
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Self, TypeVar, cast
 
 from loomtune.compiler.ir.dtypes import FLOATS, INDEX, INTEGER_RANGES, round_to, size_of
@@ -19,7 +19,10 @@ LARGEST_SIZE = 2**40
 
 _NOTHING: frozenset[Var] = frozenset()
 _serials = itertools.count()
-_interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+# Plain weak references, swept in bulk: a WeakValueDictionary's callbacks took a tenth of the time of lowering.
+_interned: dict[Hashable, Callable[[], Expr | None]] = {}
+_FEWEST_SWEPT = 2**14
+_sweep_at = _FEWEST_SWEPT
 _small: dict[float, Expr] = {}
 _intern_lock = threading.Lock()
 _Node = TypeVar("_Node", bound="Expr")
@@ -82,9 +85,24 @@ class Expr:
         return build.call("neg", self)
 
 
+def _absent() -> None:
+    return None
+
+
 def _keep(key: Hashable, node: _Node) -> _Node:
+    global _sweep_at
     with _intern_lock:
-        return cast(_Node, _interned.setdefault(key, node))
+        if (other := _interned.pop(key, _absent)()) is not None:
+            node = cast(_Node, other)
+        _interned[key] = weakref.ref(node)
+        if len(_interned) > _sweep_at:
+            # Newest first, since a key keeps the operands of its node alive.
+            keys = list(_interned)
+            while keys:
+                if _interned[old := keys.pop()]() is None:
+                    del _interned[old]
+            _sweep_at = max(2 * len(_interned), _FEWEST_SWEPT)
+        return node
 
 
 class Const(Expr):
@@ -99,7 +117,7 @@ class Const(Expr):
             value = round_to(value, dtype)
         # The hexadecimal form tells -0.0 from 0.0 and makes NaN equal itself.
         key = (dtype, float(value).hex() if dtype in FLOATS else value)
-        if (node := _interned.get(key)) is not None:
+        if (node := _interned.get(key, _absent)()) is not None:
             return cast(Self, node)
         node = object.__new__(cls)
         node._describe(dtype, (), None if dtype in FLOATS else (int(value), int(value)))
@@ -165,7 +183,7 @@ class Load(Expr):
 
     def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...]) -> Self:
         key = (buffer, indices)
-        if (node := _interned.get(key)) is not None:
+        if (node := _interned.get(key, _absent)()) is not None:
             return cast(Self, node)
         node = object.__new__(cls)
         node._describe(buffer.dtype, indices)
@@ -186,7 +204,7 @@ class Call(Expr):
 
     def __new__(cls, op: str, args: tuple[Expr, ...], dtype: str, bounds: tuple[int, int] | None = None) -> Self:
         key = (op, args, dtype)
-        if (node := _interned.get(key)) is not None:
+        if (node := _interned.get(key, _absent)()) is not None:
             return cast(Self, node)
         node = object.__new__(cls)
         node._describe(dtype, args, bounds)
@@ -208,7 +226,7 @@ class Affine(Expr):
 
     def __new__(cls, atoms: tuple[Expr, ...], coefficients: tuple[int, ...], offset: int) -> Self:
         key = (atoms, coefficients, offset)
-        if (node := _interned.get(key)) is not None:
+        if (node := _interned.get(key, _absent)()) is not None:
             return cast(Self, node)
         low = high = offset
         for atom, coefficient in zip(atoms, coefficients, strict=True):

@@ -32,7 +32,7 @@ def constant(index: Expr) -> int | None:
 
 
 def from_terms(terms: Terms, offset: int = 0) -> Expr:
-    kept = [(atom, factor) for atom, factor in terms.items() if factor]
+    kept = [term for term in terms.items() if term[1]]
     if not kept:
         return Const(offset)
     if len(kept) == 1:
@@ -68,6 +68,7 @@ def division_of(atom: Expr, op: str) -> tuple[Expr, int] | None:
     return None
 
 
+@lru_cache(_REMEMBERED)
 def as_quotient(index: Expr) -> tuple[Expr, int] | None:
     """The dividend and the divisor of `x // c`, also once whole multiples have left it as `a + x // c`."""
     for atom, factor in reversed(terms_of(index)[0].items()):
@@ -79,7 +80,7 @@ def as_quotient(index: Expr) -> tuple[Expr, int] | None:
 def _join_digits(kept: list[tuple[Expr, int]], offset: int) -> Expr | None:
     """(x // c) * c + x % c is x, and (x // c % d) * c + x % c is x % (c * d)."""
     for atom, factor in kept:
-        if not isinstance(atom, Call):
+        if not isinstance(atom, Call) or abs(factor) == 1:
             continue
         upper = division_of(atom, "floormod")
         quotient = as_quotient(upper[0] if upper else atom)

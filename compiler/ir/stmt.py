@@ -149,8 +149,10 @@ def statements(stmt: Stmt) -> tuple[Stmt, ...]:
 
 
 def seq(stmts: Iterable[Stmt]) -> Stmt:
-    flat = tuple(each for stmt in stmts for each in statements(stmt))
-    return NOTHING if not flat else flat[0] if len(flat) == 1 else Seq(flat)
+    flat: list[Stmt] = []
+    for stmt in stmts:
+        flat += stmt.stmts if isinstance(stmt, Seq) else (stmt,)
+    return NOTHING if not flat else flat[0] if len(flat) == 1 else Seq(tuple(flat))
 
 
 def when(condition: Expr, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:

@@ -10,6 +10,7 @@ from loomtune.compiler.ir.expr import Buffer, Call, Expr, Load, Var
 from loomtune.compiler.ir.stmt import Axis, Block, Evaluate, For, If, Let, Seq, Stmt, Store, While, seq, when
 
 _Old = TypeVar("_Old", bound=Expr)
+_SIMPLE = (Store, Let, Evaluate)
 _OnLoad = Callable[[Load], Expr]
 
 
@@ -37,13 +38,15 @@ def loads(*roots: Expr) -> list[Load]:
 
 
 def children(stmt: Stmt) -> tuple[Stmt, ...]:
-    if isinstance(stmt, For | While):
+    if isinstance(stmt, For):
         return (stmt.body,)
     if isinstance(stmt, Seq):
         return stmt.stmts
+    if isinstance(stmt, _SIMPLE):
+        return ()
     if isinstance(stmt, Block):
         return (stmt.body,) if stmt.init is None else (stmt.init, stmt.body)
-    return (stmt.then, stmt.otherwise) if isinstance(stmt, If) else ()
+    return (stmt.then, stmt.otherwise) if isinstance(stmt, If) else (stmt.body,) if isinstance(stmt, While) else ()
 
 
 def walk(root: Stmt) -> Iterator[Stmt]:
@@ -58,13 +61,13 @@ def operands(stmt: Stmt) -> tuple[Expr, ...]:
     """The expressions that the statement itself evaluates. For a store these are the subscripts and the value."""
     if isinstance(stmt, Store):
         return (*stmt.target.args, stmt.value)
-    if isinstance(stmt, Let | Evaluate):
+    if isinstance(stmt, For):
+        return (stmt.extent,)
+    if isinstance(stmt, _SIMPLE):
         return (stmt.value,)
-    if isinstance(stmt, If | While):
+    if isinstance(stmt, (If, While)):
         return (stmt.condition,)
-    if isinstance(stmt, Block):
-        return (stmt.guard, *(axis.value for axis in stmt.axes))
-    return (stmt.extent,) if isinstance(stmt, For) else ()
+    return (stmt.guard, *[axis.value for axis in stmt.axes]) if isinstance(stmt, Block) else ()
 
 
 def expressions(root: Stmt) -> list[Expr]:
@@ -86,7 +89,8 @@ def buffers_written(root: Stmt) -> list[Buffer]:
 def map_children(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
     if isinstance(stmt, For):
         return stmt.around(change(stmt.body))
-    old = children(stmt)
+    if not (old := children(stmt)):
+        return stmt
     new = tuple(map(change, old))
     if new == old:
         return stmt
@@ -151,7 +155,7 @@ class Rewriter:
             return stmt if var is stmt.var and value is stmt.value else Let(var, value)
         elif isinstance(stmt, Evaluate):
             return stmt if (value := self.expr(stmt.value)) is stmt.value else Evaluate(value)
-        elif isinstance(stmt, If | While) and (condition := self.expr(stmt.condition)) is not stmt.condition:
+        elif isinstance(stmt, (If, While)) and (condition := self.expr(stmt.condition)) is not stmt.condition:
             if isinstance(stmt, If):
                 return when(condition, self.stmt(stmt.then), self.stmt(stmt.otherwise))
             stmt = While(condition, stmt.body)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from loomtune.compiler.arith.digits import Access
 from loomtune.compiler.ir import FALSE, NOTHING, TRUE, Block, Buffer, Expr, For, Load, Seq, Stmt, Store, Var
 from loomtune.compiler.ir.stmt import statements
-from loomtune.compiler.ir.traverse import children, loads, operands
+from loomtune.compiler.ir.traverse import loads, operands, walk
 from loomtune.compiler.lower.context import Context
 
 
@@ -61,14 +61,14 @@ def leaves(stmt: Stmt, path: tuple[For, ...] = ()) -> Iterator[tuple[Block, tupl
 
 def touches(stmt: Stmt, variables: set[Var] | None = None) -> Iterator[tuple[Load, bool]]:
     """Each element read or written, in order. Adds the variables that appear to `variables`."""
-    own = operands(stmt)
-    if variables is not None:
-        variables.update(*(expr.variables for expr in own))
-    yield from ((load, False) for load in loads(*own))
-    if isinstance(stmt, Store):
-        yield stmt.target, True
-    for child in children(stmt):
-        yield from touches(child, variables)
+    for each in walk(stmt):
+        if own := operands(each):
+            if variables is not None:
+                variables.update(*[expr.variables for expr in own])
+            for load in loads(*own):
+                yield load, False
+        if isinstance(each, Store):
+            yield each.target, True
 
 
 def collect_sites(body: Stmt, context: Context) -> Sites:

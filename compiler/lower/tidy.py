@@ -8,7 +8,7 @@ from loomtune.compiler.ir import TRUE, Block, Call, Const, Evaluate, Expr, For, 
 from loomtune.compiler.ir.build import all_of, call, conjuncts, with_args
 from loomtune.compiler.ir.dtypes import INDEX, POINTER
 from loomtune.compiler.ir.stmt import NOTHING, SERIAL, UNROLLED, VECTORIZED, seq, when
-from loomtune.compiler.ir.traverse import children, loads, map_children, nodes, operands, walk
+from loomtune.compiler.ir.traverse import children, expressions, loads, map_children, nodes, walk
 from loomtune.compiler.lower.vectorize import evaluated_when, for_all
 
 # Larger arrays cannot stay in registers anyway.
@@ -43,6 +43,12 @@ def _only_copies(stmt: Stmt) -> bool:
 
 def _name_repeats(stmt: Store | Let) -> Stmt:
     """Inlining makes expressions that are small as graphs but exponential as text."""
+    if (
+        not any(arg.args for arg in stmt.value.args)
+        or (isinstance(stmt.value, Load)
+        and not any(arg.has_load for arg in stmt.value.args))
+    ):
+        return stmt
     uses = Counter(arg for node in nodes(stmt.value) for arg in node.args if arg.args)
     repeated = {
         node
@@ -77,10 +83,9 @@ def _name_repeats(stmt: Store | Let) -> Stmt:
 def unroll_registers(root: Stmt) -> Stmt:
     """An array stays in registers only if every subscript is a constant after unrolling."""
     indexing: set[Var] = set()
-    for stmt in walk(root):
-        for load in loads(*operands(stmt), *([stmt.target] if isinstance(stmt, Store) else [])):
-            if load.buffer.scope == "local" and load.buffer.size.high <= _MOST_REGISTERS:
-                indexing |= load.args[0].variables
+    for load in loads(*expressions(root), *(stmt.target for stmt in walk(root) if isinstance(stmt, Store))):
+        if load.buffer.scope == "local" and load.buffer.shape[0].high <= _MOST_REGISTERS:
+            indexing |= load.args[0].variables
 
     def visit(stmt: Stmt) -> Stmt:
         if not children(stmt) or stmt is NOTHING:
