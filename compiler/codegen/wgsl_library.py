@@ -84,13 +84,16 @@ fn lt_pow(a: f32, b: f32) -> f32 {
   let size = select(exp2(b * lt_log2(abs(a))), 1.0, a == -1.0);
   return select(size, lt_copysign(size, a), (floor(b) == b) & (floor(b * 0.5) != b * 0.5));
 }
+fn lt_half_exp(a: f32) -> f32 {
+  // exp(a) overflows before its half does, and a driver may reorder factors that would avoid that.
+  return select(0.5 * exp(a), exp(a - 0.6931471806), a > 80.0);
+}
 fn lt_sinh(a: f32) -> f32 {
   let z = a * a;
-  let half = exp(abs(a) * 0.5);
   let series = a * (1.0 + z * (1.0 / 6 + z * (1.0 / 120 + z * (1.0 / 5040 + z / 362880))));
-  return select(lt_copysign(0.5 * half * half - 0.5 * exp(-abs(a)), a), series, abs(a) < 1.0);
+  return select(lt_copysign(lt_half_exp(abs(a)) - 0.5 * exp(-abs(a)), a), series, abs(a) < 1.0);
 }
-fn lt_cosh(a: f32) -> f32 { let half = exp(abs(a) * 0.5); return 0.5 * half * half + 0.5 * exp(-abs(a)); }
+fn lt_cosh(a: f32) -> f32 { return lt_half_exp(abs(a)) + 0.5 * exp(-abs(a)); }
 fn lt_tanh(a: f32) -> f32 {
   let z = a * a;
   let ratio = a * (945.0 + z * (105.0 + z)) / (945.0 + z * (420.0 + z * 15.0));

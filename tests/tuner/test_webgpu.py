@@ -6,6 +6,7 @@ from loomtune.compiler.ir import Allocate, Call, Evaluate, For, If, While
 from loomtune.compiler.ir.traverse import children, walk
 from loomtune.compiler.lower import lower
 from loomtune.compiler.target import WEBGPU
+from loomtune.tuner.devices import webgpu_clock
 from loomtune.tuner.engine import Engine
 from loomtune.tuner.records import Task
 from support.allreduce import row_maximum
@@ -77,6 +78,16 @@ def test_a_split_reduction_takes_a_second_launch(text):
     assert len(program.kernels) > 1
     result = run_program(program, list(subject.inputs.values()), target=subject.target)[-1]
     np.testing.assert_allclose(result, subject.expected["y"], atol=1e-4 * abs(result).max())
+
+
+def test_a_card_that_has_slowed_is_kept_busy_until_it_is_quick_again(monkeypatch):
+    monkeypatch.setattr(webgpu_clock, "_FIRST_SECONDS", 0)
+    readings, bursts = [1e-4, 4e-4, 2e-4, 1e-4, 1e-4], []
+    pacer = webgpu_clock.Pacer(lambda launches: readings.pop(0) if launches == 3 else bursts.append(launches))
+    for _ in range(3):
+        pacer.warm()
+    assert (readings, len(bursts)) == ([], 2)
+    assert device()._run_pace(3) > 0
 
 
 def test_transfers_of_odd_lengths():

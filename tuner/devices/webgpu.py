@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import time
@@ -17,6 +18,7 @@ from loomtune.compiler.codegen.wgsl import END_OF_KERNEL, LONGEST_ROW, Interface
 from loomtune.compiler.errors import RefusalError
 from loomtune.tuner.devices.base import Device, padded
 from loomtune.tuner.devices.webgpu_adapters import adapters, open_adapter, target_of
+from loomtune.tuner.devices.webgpu_clock import PACE_GRID, PACE_SHADER, Pacer
 from loomtune.tuner.records import DeviceInfo, compiler_version
 from loomtune.tuner.runtime.plan import Plan, evaluate
 
@@ -65,6 +67,7 @@ class WebGpuDevice(Device):
         self._is_unchecked = False
         self._patterns: dict[int, Any] = {}
         about = adapter.info
+        self._pacer = None if about["adapter_type"] == "CPU" else Pacer(self._run_pace)
         self.info = DeviceInfo(
             target_of(adapter, self._device),
             about["device"],
@@ -217,8 +220,27 @@ class WebGpuDevice(Device):
     def time(self, calls: Sequence[list[_Dispatch]], replays: int) -> list[float]:
         if "timestamp-query" not in self._device.features:
             return [self._time_on_host(calls) for _ in range(replays)]
+        # A single replay is a check, or of a kernel long enough to raise the clock itself.
+        if self._pacer and replays > 1:
+            self._pacer.warm()
+        return self._time_on_device(calls, replays)
+
+    @functools.cached_property
+    def _pace(self) -> _Dispatch:
+        stage = {"module": self._device.create_shader_module(code=PACE_SHADER)}
+        pipeline = self._device.create_compute_pipeline(layout="auto", compute=stage)
+        entries = [{"binding": 0, "resource": {"buffer": self.allocate(16)}}]
+        bindings = self._device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries)
+        return _Dispatch(pipeline, bindings, PACE_GRID)
+
+    def _run_pace(self, launches: int) -> float:
+        """In three passes, since a pass costs the host about as long as one launch takes."""
+        each = -(-launches // 3)
+        return min(self._time_on_device([[self._pace] * each], 3)) / each
+
+    def _time_on_device(self, calls: Sequence[list[_Dispatch]], replays: int) -> list[float]:
         if 2 * replays > _MOST_TIMESTAMPS:
-            return self.time(calls, replays // 2) + self.time(calls, replays - replays // 2)
+            return self._time_on_device(calls, replays // 2) + self._time_on_device(calls, replays - replays // 2)
         queries = self._device.create_query_set(type="timestamp", count=2 * replays)
         results = self._device.create_buffer(size=16 * replays, usage=_USAGE.QUERY_RESOLVE | _USAGE.COPY_SRC)
         encoder = self._device.create_command_encoder()
