@@ -18,6 +18,7 @@ _TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {0: 0, 16: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _L2_PROMOTION_128B, _FILL_WITH_ZERO = 0, 2, 0
 _TENSOR_MAP_BYTES = 128
+_MOST_ENCODINGS = 256
 
 
 class CudaError(RuntimeError):
@@ -120,12 +121,19 @@ class _TensorMap:
             _L2_PROMOTION_128B,
             _FILL_WITH_ZERO,
         )
-        self._pointer: int | None = None
+        start = self.address - ctypes.addressof(self._storage)
+        self._bytes = memoryview(self._storage).cast("B")[start : start + _TENSOR_MAP_BYTES]
+        # A caching allocator hands out the same few addresses, and encoding takes far longer than copying.
+        self._encoded: dict[int, bytes] = {}
 
     def point_at(self, pointer: int) -> None:
-        if pointer != self._pointer:
-            check(driver().cuTensorMapEncodeTiled(*self._head, c_void_p(pointer), *self._tail))
-            self._pointer = pointer
+        if known := self._encoded.get(pointer):
+            self._bytes[:] = known
+            return
+        check(driver().cuTensorMapEncodeTiled(*self._head, c_void_p(pointer), *self._tail))
+        if len(self._encoded) == _MOST_ENCODINGS:
+            self._encoded.clear()
+        self._encoded[pointer] = bytes(self._bytes)
 
 
 class CudaCall:
