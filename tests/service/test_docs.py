@@ -6,15 +6,21 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+from loomtune.compiler.schedule.trace import PRIMITIVES
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("name", ["api", "cli", "deployment", "export", "client", "metaschedule"])
+PAGES = ["api", "architecture", "cli", "deployment", "export", "client", "metaschedule"]
+
+
+@pytest.mark.parametrize("name", ["README", *(f"docs/{page}" for page in PAGES)])
 def test_the_page_s_examples_run(name, server, monkeypatch, tmp_path):
-    page = (ROOT / "docs" / f"{name}.md").read_text()
+    page = (ROOT / f"{name}.md").read_text()
     if missing := [tool for tool in ("curl", "jq") if f"{tool} " in page and not shutil.which(tool)]:
         pytest.skip(f"the page uses {missing[0]}")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -29,4 +35,6 @@ def test_the_page_s_examples_run(name, server, monkeypatch, tmp_path):
         if language == "sh":
             subprocess.run(["bash", "-euo", "pipefail", "-c", text], check=True)
         else:
-            exec(text, names)
+            # An example may register a primitive.
+            with mock.patch.dict(PRIMITIVES):
+                exec(text, names)
