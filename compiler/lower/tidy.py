@@ -43,10 +43,8 @@ def _only_copies(stmt: Stmt) -> bool:
 
 def _name_repeats(stmt: Store | Let) -> Stmt:
     """Inlining makes expressions that are small as graphs but exponential as text."""
-    if (
-        not any(arg.args for arg in stmt.value.args)
-        or (isinstance(stmt.value, Load)
-        and not any(arg.has_load for arg in stmt.value.args))
+    if not any(arg.args for arg in stmt.value.args) or (
+        isinstance(stmt.value, Load) and not any(arg.has_load for arg in stmt.value.args)
     ):
         return stmt
     uses = Counter(arg for node in nodes(stmt.value) for arg in node.args if arg.args)
