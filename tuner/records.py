@@ -14,7 +14,6 @@ from loomtune import compiler
 from loomtune.compiler.target import Target
 
 OK, REFUSED, BUILD_FAILED, CRASHED, TIMEOUT, WRONG = "ok", "refused", "build_failed", "crashed", "timeout", "wrong"
-STATUSES = (OK, REFUSED, BUILD_FAILED, CRASHED, TIMEOUT, WRONG)
 
 
 class Choice(TypedDict):

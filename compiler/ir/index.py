@@ -12,9 +12,6 @@ from loomtune.compiler.ir.expr import ZERO, Affine, Call, Const, Expr, Var
 Terms = dict[Expr, int]
 
 # The passes ask the same questions of one kernel's indices again and again.
-_REMEMBERED = 1024
-
-# Analyses divide the same few indices again and again, and a division takes many steps to simplify.
 _REMEMBERED = 4096
 
 
@@ -143,7 +140,6 @@ def coarsen(index: Expr, divisor: int) -> Iterator[tuple[int, Expr, Expr]]:
             yield step, coarse + carry, fine - carry * step
 
 
-@lru_cache(maxsize=_REMEMBERED)
 @lru_cache(_REMEMBERED)
 def floordiv(index: Expr, by: Expr) -> Expr:
     if not isinstance(by, Const):
@@ -163,7 +159,6 @@ def floordiv(index: Expr, by: Expr) -> Expr:
     return whole + Call("floordiv", (rest, by), INDEX, (rest.low // divisor, rest.high // divisor))
 
 
-@lru_cache(maxsize=_REMEMBERED)
 @lru_cache(_REMEMBERED)
 def floormod(index: Expr, by: Expr) -> Expr:
     if not isinstance(by, Const):

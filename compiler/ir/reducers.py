@@ -59,7 +59,7 @@ SCALARS = {
     "bitwise_or": _scalar("bitwise_or", "bitwise_or", lambda dtype: Const(0, dtype)),
     "bitwise_xor": _scalar("bitwise_xor", "bitwise_xor", lambda dtype: Const(0, dtype)),
 }
-SUM, PRODUCT, MIN, MAX = (SCALARS[op] for op in ("add", "mul", "min", "max"))
+SUM, MIN, MAX = (SCALARS[op] for op in ("add", "min", "max"))
 
 
 @cache
