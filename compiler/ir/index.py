@@ -11,8 +11,9 @@ from loomtune.compiler.ir.expr import ZERO, Affine, Call, Const, Expr, Var
 
 Terms = dict[Expr, int]
 
-# The passes ask the same questions of one kernel's indices again and again.
-_REMEMBERED = 4096
+# The passes ask the same questions of one kernel's indices again and again. The next kernel has variables of
+# its own, so a larger cache would only keep dead IR alive.
+_REMEMBERED = 512
 
 
 def terms_of(index: Expr) -> tuple[Terms, int]:

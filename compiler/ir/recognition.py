@@ -67,7 +67,7 @@ def _element(load: Load, lets: dict[Var, Expr]) -> Load:
     return Load(load.buffer, tuple(substitute(index, lets) for index in load.args))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def _recognise(body: Stmt, init: Stmt | None, axes: frozenset[Var]) -> Reduction | None:
     updates = effect_of(body)
     if not updates or len({target.variables for target in updates}) > 1 or next(iter(updates)).variables & axes:

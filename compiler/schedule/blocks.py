@@ -40,7 +40,7 @@ def pointwise(block: Block) -> dict[Load, Expr] | None:
     return _pointwise(block.body, block.init, tuple((axis.var, axis.kind) for axis in block.axes))
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=256)
 def _pointwise(body: Stmt, init: Stmt | None, axes: tuple[tuple[Var, str], ...]) -> dict[Load, Expr] | None:
     effect = effect_of(body)
     starts = effect if init is None else effect_of(init)

@@ -52,7 +52,7 @@ def _reads_of(roots: Iterable[Expr], guard: Expr) -> Iterator[Access]:
             stack += [(arg, guard) for arg in expr.args[::-1]]
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=256)
 def footprint(*parts: Stmt | None) -> Footprint:
     inside = [stmt for part in parts if part for stmt in walk(part)]
     found = Footprint({}, {}, any(isinstance(stmt, Block) for stmt in inside))
