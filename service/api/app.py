@@ -9,6 +9,7 @@ from http import HTTPMethod
 
 from anyio import CapacityLimiter
 from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -62,7 +63,8 @@ class _Gate:
 
 def create_app(service: Service, is_closing: Callable[[], bool] = lambda: False) -> FastAPI:
     """Requests that wait for a job end early once `is_closing`."""
-    app = FastAPI(
+    # /docs shares an origin with the page that holds the user's token, so no other host may supply its scripts.
+    app = FastAPIOffline(
         title="Loomtune",
         summary="Tunes tensor programs into fast, verified kernels.",
         # Of the interface, as in its paths.

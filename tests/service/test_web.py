@@ -163,3 +163,12 @@ def test_each_function_and_size_has_its_own_view_even_after_an_outage(page, url,
     page.get_by_role("tab", name="n=100").click()
     expect(page.locator(".figures")).to_contain_text("n=100")
     expect(page.locator(".card", has_text="Fastest trials").locator("tbody tr")).to_have_count(4)
+
+
+def test_swagger_ui_comes_from_this_server_and_can_call_it(page, url):
+    page.goto(f"{url}/docs")
+    expect(page.get_by_role("heading", name="Loomtune")).to_be_visible()
+    page.get_by_text("/healthz").click()
+    page.get_by_role("button", name="Try it out").click()
+    page.get_by_role("button", name="Execute").click()
+    expect(page.locator(".live-responses-table")).to_contain_text('"status": "ok"')
