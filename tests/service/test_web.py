@@ -113,6 +113,22 @@ def test_a_refusal_shows_its_line_and_a_waiting_job_can_be_cancelled(page, servi
     expect(page.locator(".heading .badge")).to_have_text("cancelled")
 
 
+def test_a_dropped_file_replaces_the_module_only_if_it_is_text(page, service):
+    sign_in(page, service)
+    (editor := page.get_by_label("Module")).fill("mine")
+
+    def drop(name, text):
+        make = "([name, text]) => { const d = new DataTransfer(); d.items.add(new File([text], name)); return d; }"
+        editor.dispatch_event("drop", {"dataTransfer": page.evaluate_handle(make, [name, text])})
+
+    drop(MARKUP, "PK\0\0")
+    assert_shown_as_text(page.get_by_role("alert"))
+    expect(editor).to_have_value("mine")
+    drop("sum.py", row_sum())
+    expect(editor).to_have_value(row_sum())
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
 def test_a_search_is_shown_live_with_its_winner_and_failures_and_markup_stays_text(page, service, start_worker):
     start_worker(engine := Troubled())
     sign_in(page, service)

@@ -36,14 +36,18 @@ function moduleForm(signal) {
   Object.assign(editor, { spellcheck: false, value: sessionStorage.getItem("module") ?? "" });
   signal.addEventListener("abort", () => setText(editor.value));
   addEventListener("pagehide", () => setText(editor.value), { signal });
+  const outcome = html("div");
   editor.addEventListener("drop", async (event) => {
     const [file] = event.dataTransfer.files;
     if (!file) return;
     event.preventDefault();
-    editor.value = await file.text();
+    const text = await file.text().catch(() => null);
+    const isText = text !== null && !text.includes("\0");
+    if (isText) editor.value = text;
+    fill(outcome, !isText && problem(`${file.name} is not a text file: drop TVMScript, such as mod.script() prints.`));
   });
 
-  const [outcome, button] = [html("div"), html("button", { class: "primary", title: "Ctrl+Enter" }, "Tune")];
+  const button = html("button", { class: "primary", title: "Ctrl+Enter" }, "Tune");
   const onsubmit = async (event) => {
     event.preventDefault();
     if (button.disabled) return;
