@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Protocol, Self, TypedDict, TypeVar, Unpack
 from urllib.parse import quote
 
@@ -19,6 +20,7 @@ from loomtune.service.backend import Backend, open_backend
 from loomtune.service.errors import NotFoundError, QueueFullError, ServiceError, StorageError
 from loomtune.service.export import load
 from loomtune.service.export.request import ExportRequest, Format
+from loomtune.service.files import decoded, is_file_name, read_text
 from loomtune.service.models import (
     Applied,
     ApplyRequest,
@@ -36,7 +38,6 @@ from loomtune.service.models import (
     validated,
 )
 from loomtune.service.settings import load_settings
-from loomtune.service.sources import decoded
 
 __all__ = [
     "Client",
@@ -67,8 +68,9 @@ class Scriptable(Protocol):
     def script(self) -> str: ...
 
 
-# TVMScript as text, the path of a file of it, or one of TVM's objects.
-Module = str | bytes | os.PathLike[str] | Scriptable
+# Text, or the path of a file of it.
+Source = str | bytes | os.PathLike[str]
+Module = Source | Scriptable
 
 
 class Question(TypedDict, total=False):
@@ -89,7 +91,7 @@ class Options(Question, total=False):
     seed: int
     more: bool
     priority: int
-    schedule: str | None
+    schedule: Source | None
     constants: Mapping[str, int | Sequence[int]]
     reference: str | None
     initial: Mapping[str, float | Sequence[float]]
@@ -99,19 +101,19 @@ class UnreachableError(StorageError):
     """The server did not answer. It may be restarting."""
 
 
-def _text_of(module: Module) -> str:
-    if isinstance(module, os.PathLike):
-        with open(module, "rb") as file:
-            return decoded(file.read(), os.fspath(module))
-    if isinstance(module, bytes):
-        return decoded(module, "the module")
-    if isinstance(module, str):
-        if module.endswith(".py") and "\n" not in module:
-            raise RefusalError(f"a string is a module's text; for a file, pass pathlib.Path({module!r})")
-        return module
-    if not hasattr(module, "script"):
-        raise RefusalError(f"a module is text, a path or an object of TVM's, not {type(module).__name__}")
-    return module.script()
+def _text_of(given: object, role: str) -> str:
+    if isinstance(given, os.PathLike):
+        return read_text(Path(given))
+    if isinstance(given, bytes):
+        return decoded(given, f"the {role}")
+    if isinstance(given, str):
+        if is_file_name(given):
+            raise RefusalError(f"a string is a {role}'s text; for a file, pass pathlib.Path({given!r})")
+        return given
+    if role != "module" or not hasattr(given, "script"):
+        kinds = "text, a path or an object of TVM's" if role == "module" else "text or a path"
+        raise RefusalError(f"a {role} is {kinds}, not {type(given).__name__}")
+    return str(given.script())
 
 
 def _request(model: type[_Model], module: Module | BaseModel, fields: Mapping[str, object]) -> _Model:
@@ -120,7 +122,9 @@ def _request(model: type[_Model], module: Module | BaseModel, fields: Mapping[st
     if isinstance(module, BaseModel):
         given = module.model_dump(include=set(model.model_fields))
     else:
-        given = {"module": _text_of(module)}
+        given = {"module": _text_of(module, "module")}
+    if (schedule := fields.get("schedule")) is not None:
+        fields = {**fields, "schedule": _text_of(schedule, "schedule")}
     return validated(model, {**given, **fields})
 
 
@@ -128,8 +132,7 @@ def _winner(backend: Backend, submitted: Job) -> Best:
     """Waits for a job of one function, and cancels it if the wait is interrupted."""
     job = submitted
     try:
-        if len(job.tasks) > 1:
-            raise RefusalError(f"choose one of {', '.join(task.function for task in job.tasks)} with function=")
+        function = job.task_of(None).function
         told: list[str] = []
         for job in [submitted] if submitted.is_done else backend.follow(submitted.id):
             for notice in job.notices:
@@ -139,7 +142,7 @@ def _winner(backend: Backend, submitted: Job) -> Best:
     except (KeyboardInterrupt, RefusalError):
         backend.cancel(job.id)
         raise
-    (task,) = job.tasks
+    task = job.task_of(function)
     if task.status != "succeeded" or task.best is None:
         raise (RefusalError if task.is_refused else ServiceError)(task.reason or f"the job was {job.status}")
     return task.best
@@ -251,7 +254,7 @@ class Client:
         with self._exchange("POST", "export", _request(ExportRequest, request, {**question, **given})) as response:
             return response.read().decode()
 
-    def apply(self, module: Module, schedule: str | None = None, **fields: str) -> Applied:
+    def apply(self, module: Module, schedule: Source | None = None, **fields: str) -> Applied:
         """The module under a schedule. `emit="cuda"` also gives its source."""
         return self._post(Applied, "schedules/apply", _request(ApplyRequest, module, {"schedule": schedule, **fields}))
 
@@ -323,5 +326,7 @@ def _parsed(server: str) -> httpx.URL:
 
 
 def _job_path(job_id: str) -> str:
+    if not isinstance(job_id, str):
+        raise RefusalError(f"a job is named by its identifier: pass job.id, not a {type(job_id).__name__}")
     # Dots alone would be taken for a step in the path, and nothing for the list of jobs.
     return f"jobs/{quote(job_id, safe='').replace('.', '%2E') or '-'}"

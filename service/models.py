@@ -7,9 +7,19 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from loomtune.compiler.errors import RefusalError
+from loomtune.service.files import is_file_name
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE = ("queued", "running")
@@ -49,9 +59,18 @@ class ModuleRequest(BaseModel):
     module: str = Field(description="TVMScript.")
     function: Name | None = Field(default=None, description="One function of the module.")
 
+    @field_validator("module", "schedule", check_fields=False)
+    @classmethod
+    def _require_text(cls, text: str | None) -> str | None:
+        if text and is_file_name(text):
+            raise ValueError(f"give the text that {text.strip()!r:.80} holds, not its name")
+        return text
+
 
 class BestRequest(ModuleRequest):
-    target: TargetKind | None = Field(default=None, description="The default is cuda where there is a card, else cpu.")
+    target: TargetKind | None = Field(
+        default=None, description="By default the first of these that has a live worker, or for a lookup a record."
+    )
     device: Name | None = Field(default=None, description="A device model, or a part of its name such as H100.")
     shape: Annotated[dict[Name, _Sizes], BeforeValidator(_assignments)] = Field(
         default={},
@@ -156,6 +175,12 @@ class Job(BaseModel):
     def is_done(self) -> bool:
         return self.status not in ACTIVE
 
+    def task_of(self, function: str | None) -> Task:
+        """Without a name, the only one."""
+        if len(tasks := [task for task in self.tasks if function in (None, task.function)]) != 1:
+            raise RefusalError(f"choose one of {', '.join(task.function for task in self.tasks)} with function=")
+        return tasks[0]
+
 
 class Trial(BaseModel):
     function: str
@@ -216,9 +241,13 @@ class Problem(BaseModel):
 
 
 def _described(error: Mapping[str, Any]) -> str:
-    place, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    # A position in a list means nothing to someone who wrote a single value.
+    place = ".".join(part for part in error["loc"] if isinstance(part, str))
+    message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "literal_error":
         return f"unknown {place} {error['input']!r:.80}: choose from {error['ctx']['expected']}"
+    if error["type"] == "missing":
+        return f"{place} is required"
     if error["type"] == "extra_forbidden":
         return f"there is no option {place!r:.80}"
     return f"{place}: {message}" if place else message

@@ -16,14 +16,6 @@ Language = Literal["script", "cuda", "c", "wgsl"]
 _TARGETS = {"cuda": "cuda", "c": "cpu", "wgsl": "webgpu"}
 
 
-def decoded(data: bytes, what: str) -> str:
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise RefusalError(f"{what} is not UTF-8 text; save it as UTF-8", line) from None
-
-
 def scheduled_module(text: str | bytes, schedule: str | bytes | None, function: str | None = None) -> Module:
     module = script.parse(text)
     if function is not None:

@@ -11,8 +11,8 @@ from pydantic_core import from_json
 from loomtune.compiler.errors import RefusalError
 from loomtune.service.api.context import service_of
 from loomtune.service.errors import past_limit
+from loomtune.service.files import decoded, is_file_name
 from loomtune.service.models import validated
-from loomtune.service.sources import decoded
 
 
 async def _read(request: Request) -> bytes:
@@ -38,6 +38,10 @@ def body_of(model: type[BaseModel]) -> Any:
         fields: dict[str, object] = {
             name: query.getlist(name) if _is_map(model, name) else query[name] for name in query
         }
+        if not text.strip() or is_file_name(text):
+            mistake = "the name of a file" if text.strip() else "empty"
+            advice = "send the module's text, as curl does with --data-binary @FILE"
+            raise RefusalError(f"the body is {mistake}: {advice}", code="invalid")
         # curl sends neither kind with its true type, and no module begins with a brace.
         if not text.lstrip().startswith("{"):
             if text.startswith("--") or ("prim_func" in text and "\n" not in text and "\r" not in text):

@@ -33,6 +33,14 @@ def problem(status: int, detail: str, code: str, headers: Mapping[str, str] | No
     return Response(document.model_dump_json(exclude_none=True), status, headers, MEDIA_TYPE)
 
 
+def _detail(http: Request, error: HTTPException) -> str:
+    """The router's own failures hold only the name of their status."""
+    if error.status_code not in (404, 405) or error.detail != HTTPStatus(error.status_code).phrase:
+        return error.detail
+    other = f", but there is one for {allowed}" if (allowed := (error.headers or {}).get("Allow")) else ""
+    return f"there is no route {http.method} {http.scope['path']:.200}{other}; /docs lists the routes"
+
+
 async def _answer(http: Request, error: Exception) -> Response:
     match error:
         case RefusalError():
@@ -48,7 +56,8 @@ async def _answer(http: Request, error: Exception) -> Response:
         case RequestValidationError():
             return problem(422, describe_errors(error.errors()), "invalid")
         case HTTPException():
-            return problem(error.status_code, error.detail, HTTPStatus(error.status_code).name.lower(), error.headers)
+            code = HTTPStatus(error.status_code).name.lower()
+            return problem(error.status_code, _detail(http, error), code, error.headers)
         case ClientDisconnect():
             return problem(400, "the request was cut short", "incomplete")
     return problem(500, "an internal error, which the server's log describes", "internal")

@@ -2,11 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-from anyio import to_thread
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
@@ -14,7 +13,7 @@ from fastapi.responses import StreamingResponse
 from loomtune.service import sources
 from loomtune.service.api.access import READ, SUBMIT
 from loomtune.service.api.bodies import body_of, documented
-from loomtune.service.api.context import ServiceOf, service_of
+from loomtune.service.api.context import ServiceOf, compiling, service_of
 from loomtune.service.core import LOOK_AGAIN_SECONDS, Service
 from loomtune.service.errors import StorageError
 from loomtune.service.models import (
@@ -34,18 +33,12 @@ from loomtune.service.models import (
 
 router = APIRouter(prefix="/v1")
 
-_Result = TypeVar("_Result")
 After = Annotated[str | None, Query(description="The cursor of the previous page.")]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 
 _LONGEST_WAIT = 300
 # Keeps proxies from closing a quiet stream.
 _KEEPALIVE_SECONDS = 15
-
-
-async def _compiling(http: Request, function: Callable[..., _Result], *arguments: object) -> _Result:
-    """On threads of their own, so that no number of modules waiting to be parsed leaves lookups without one."""
-    return await to_thread.run_sync(function, *arguments, limiter=http.app.state.compile_threads)
 
 
 async def _looks(http: Request, service: Service, job_id: str, deadline: float) -> AsyncGenerator[Job, None]:
@@ -66,7 +59,7 @@ async def submit_job(
     http: Request, response: Response, service: ServiceOf, request: Annotated[JobRequest, body_of(JobRequest)]
 ) -> Job:
     """Tunes each function of a module, or answers from the database."""
-    job = await _compiling(http, service.submit, request)
+    job = await compiling(http, service.submit, request)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job
 
@@ -145,7 +138,7 @@ async def best_of_module(
     http: Request, service: ServiceOf, request: Annotated[BestRequest, body_of(BestRequest)]
 ) -> Best:
     """The best record, in the names of the module that was sent."""
-    return await _compiling(http, service.best, request)
+    return await compiling(http, service.best, request)
 
 
 @router.get("/workloads", dependencies=[READ])
@@ -168,7 +161,7 @@ async def apply_schedule(
 ) -> Applied:
     """The scheduled module and its source, or the reason why the schedule is refused."""
     arguments = (request.module, request.schedule, request.function, request.emit)
-    return await _compiling(http, service.compute, sources.applied, *arguments)
+    return await compiling(http, service.compute, sources.applied, *arguments)
 
 
 @router.get("/workers", dependencies=[READ])

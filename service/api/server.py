@@ -25,7 +25,11 @@ def _listen(host: str, port: int) -> socket.socket:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address[:2], family=family, backlog=2048)
     except OSError as error:
-        raise ServiceError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+        # Python adds the address to the system's words.
+        cause = str(error.strerror).partition(" (")[0]
+        raise ServiceError(
+            f"cannot listen on {host} port {port}: {cause}; choose another with --port or --host"
+        ) from None
     # Connections inherit this. Without it an answer's body waits 40 ms for its head to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

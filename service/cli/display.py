@@ -55,6 +55,10 @@ def duration(microseconds: float) -> str:
     return f"{value:.2f} {unit}" if value < 100 else f"{value:.0f} {unit}"
 
 
+def _trials(task: Task) -> str:
+    return f"{task.trials} trial{'s' * (task.trials != 1)}"
+
+
 def _rate(value: float, unit: str) -> str:
     scale, prefix = (1e12, "T") if value >= 1e12 else (1e9, "G")
     return f"{value / scale:.3g} {prefix}{unit}"
@@ -91,7 +95,7 @@ def print_job(job: Job) -> None:
         if task.is_reused:
             effort = "from the database (--more searches on)"
         else:
-            effort = f"{task.status} after {task.trials} trial{'s' * (task.trials != 1)} in {task.seconds:.1f} s"
+            effort = f"{task.status} after {_trials(task)} in {task.seconds:.1f} s"
         if task.best:
             print_best(task.best, f"{task.function}: {effort}, for ")
         else:
@@ -117,7 +121,7 @@ def show_progress(changes: Iterator[Job]) -> Job:
             for task in job.tasks:
                 if task.best and task.status == "running" and task.best.latency_us != fastest.get(task.function):
                     fastest[task.function] = task.best.latency_us
-                    note(printable(f"{task.function}: {task.trials} trials, best {_figures(task.best)}"))
+                    note(printable(f"{task.function}: {_trials(task)}, best {_figures(task.best)}"))
         return job
 
     from rich.console import Console

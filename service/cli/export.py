@@ -18,8 +18,8 @@ from loomtune.service.cli.options import (
     Shapes,
     TargetName,
     note,
-    read_text,
 )
+from loomtune.service.files import read_file, read_text, require_output, write_text
 
 if TYPE_CHECKING:
     from loomtune.service.export.request import ExportRequest, Format
@@ -49,12 +49,12 @@ def _fetch(request: ExportRequest, forms: list[Format]) -> tuple[Best, list[str]
 def _require_replaceable(paths: list[Path], module: Path) -> None:
     from loomtune.service.export.request import HEADER_MARK
 
-    if any(path.exists() and module.exists() and path.samefile(module) for path in paths):
-        raise RefusalError(f"that would overwrite the module {module}: give -o another name")
+    for path in paths:
+        require_output(path, "-o", {"the module": module})
     for header in paths[1:]:
         if header == paths[0]:
             raise RefusalError(f"-o names the source, and the header is written beside it: {header} cannot be both")
-        if header.exists() and not header.read_bytes().startswith(HEADER_MARK.encode()):
+        if header.exists() and not read_file(header).startswith(HEADER_MARK.encode()):
             raise RefusalError(f"the header would overwrite {header}, which is no export: give -o another name")
 
 
@@ -99,9 +99,8 @@ def export(
         note("note: this was measured with an older compiler or toolkit; `loomtune tune` verifies it again")
     if not paths:
         return print(texts[0], end="")
-    output.parent.mkdir(parents=True, exist_ok=True)
     for path, text in zip(paths, texts, strict=True):
-        path.write_text(text, encoding="utf-8")
+        write_text(path, text)
     if as_json:
         return display.print_json({"files": paths, "best": best})
     measured = f"{display.duration(best.latency_us)} for {best.target} on {best.device}"

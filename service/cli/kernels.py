@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -17,10 +19,8 @@ from loomtune.service.cli.options import (
     SchedulePath,
     TimelinePath,
     note,
-    read_file,
-    read_text,
-    write_json,
 )
+from loomtune.service.files import read_file, read_text, require_output, write_text, writing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,7 +31,6 @@ commands = typer.Typer()
 
 
 def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
-    import io
     import zipfile
     import zlib
 
@@ -48,11 +47,15 @@ def _write_arrays(path: Path, arrays: dict[str, NDArray[Any]]) -> None:
 
     from numpy.lib.format import write_array
 
+    # An archive needs true offsets, which a device such as /dev/null does not give.
+    packed = io.BytesIO()
     # numpy.savez would take a buffer named `file` or `allow_pickle` for one of its own arguments.
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(packed, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 write_array(member, array, allow_pickle=False)
+    with writing(path) as file:
+        file.write(packed.getbuffer())
 
 
 def _best_variant(text: str, function: Function, arrays: dict[str, NDArray[Any]], target: str) -> Function:
@@ -124,6 +127,9 @@ def run(
 
     if best and schedule:
         raise RefusalError("give either --schedule or --best")
+    read = {"the module": module, "the schedule": schedule, "the inputs": inputs}
+    require_output(outputs, "--outputs", read)
+    require_output(timeline, "--timeline", {**read, "the outputs": outputs})
     if target is None:
         note(f"target: {(target := default_target())}")
     text = read_text(module)
@@ -136,7 +142,7 @@ def run(
     results = run_function(chosen, arrays, target)
     _write_arrays(outputs, results)
     if timeline and timers:
-        write_json(timeline, timeline_of(results[timers], events))
+        write_text(timeline, json.dumps(timeline_of(results[timers], events)))
     if as_json:
         written = {name: {"shape": array.shape, "dtype": array.dtype.name} for name, array in results.items()}
         display.print_json({"function": chosen.name, "target": target, "outputs": written})

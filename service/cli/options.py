@@ -1,4 +1,4 @@
-"""Arguments that several commands share, and the files they name."""
+"""Arguments that several commands share."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-
-from loomtune.compiler.errors import RefusalError
 
 ModulePath = Annotated[Path, typer.Argument(metavar="MODULE", help="A TVMScript file, or - for standard input.")]
 TargetName = Annotated[
@@ -28,25 +26,6 @@ EventNames = Annotated[str | None, typer.Option("--events", help="Names for the 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def read_file(path: Path) -> bytes:
-    try:
-        return sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-    except OSError as error:
-        raise RefusalError(f"cannot read {path}: {error.strerror}") from None
-
-
-def read_text(path: Path) -> str:
-    from loomtune.service.sources import decoded
-
-    return decoded(read_file(path), str(path))
-
-
 def note(message: str) -> None:
     """Remarks go to standard error, so that standard output is the result alone."""
     print(message, file=sys.stderr)
-
-
-def write_json(path: Path, value: object) -> None:
-    import json
-
-    path.write_text(json.dumps(value), encoding="utf-8")

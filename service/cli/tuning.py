@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,10 +21,9 @@ from loomtune.service.cli.options import (
     TargetName,
     TimelinePath,
     note,
-    read_text,
-    write_json,
 )
 from loomtune.service.errors import ServiceError
+from loomtune.service.files import read_text, require_output, write_text
 
 if TYPE_CHECKING:
     from loomtune.service.backend import Backend
@@ -75,6 +75,9 @@ def tune(
     from loomtune.service.backend import open_backend
     from loomtune.service.models import JobRequest, validated
 
+    if timeline and not wait:
+        raise RefusalError("a timeline comes when the job ends: give either --timeline or --no-wait")
+    require_output(timeline, "--timeline", {"the module": module, "the schedule": schedule})
     what = {"module": read_text(module), "function": function, "shape": shape, "target": target, "device": device}
     budget = {"seconds": seconds, "trials": trials, "strategy": strategy, "seed": seed, "more": more}
     space = {"schedule": schedule and read_text(schedule), "constants": constant, "reference": reference}
@@ -85,6 +88,7 @@ def tune(
     with open_backend(tunes=wait) as backend:
         job = backend.submit(request)
         if not wait:
+            display.print_remarks(job.notices)
             return display.print_json(job) if as_json else print(job.id)
         try:
             watch_job(backend, job, as_json)
@@ -93,7 +97,7 @@ def tune(
             note("Cancelled. The trials so far are kept, and the next search goes on from them.")
             raise
         if timeline:
-            write_json(timeline, backend.timeline(job.id, events=events))
+            write_text(timeline, json.dumps(backend.timeline(job.id, events=events)))
 
 
 @commands.command()

@@ -22,7 +22,10 @@ def load(best: Best) -> Kernel:
     """The callable that an exported Python file would hold, built here from the record's script and schedules."""
     from loomtune.service.export.python import kernel_of
     from loomtune.service.export.variants import drafts_of
+    from loomtune.service.models import Best
 
+    if not isinstance(best, Best):
+        raise RefusalError(f"load takes the record that `tune` or `Client.best` returns, not a {type(best).__name__}")
     _require_target(best, "a callable", "cuda", "cpu")
     return kernel_of(drafts_of(best))
 

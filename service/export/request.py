@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from loomtune.service.models import BestRequest, TargetKind
 
@@ -23,14 +23,23 @@ SUFFIXES: dict[Format, str] = {
 # The first line of every header, by which one that an export may replace is told from the user's own.
 HEADER_MARK = "// Exported by Loomtune."
 
+_C_NAME = r"^[A-Za-z][A-Za-z0-9_]{0,127}$"
+
 
 class ExportRequest(BestRequest):
     format: Format = Field(description="`header` goes with `cuda` or `c`. `kernel` is the source with no launcher.")
     name: str | None = Field(
         default=None,
-        pattern=r"^[A-Za-z][A-Za-z0-9_]{0,127}$",
+        json_schema_extra={"pattern": _C_NAME},
         description="What the names in C begin with. The default is the function's name.",
     )
+
+    @field_validator("name")
+    @classmethod
+    def _require_c_name(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(_C_NAME, name):
+            raise ValueError(f"use a letter and then up to 127 letters, digits or underscores, such as {c_name(name)}")
+        return name
 
     @model_validator(mode="after")
     def _imply_target(self) -> Self:

@@ -5,11 +5,9 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from loomtune.compiler.errors import RefusalError
 from loomtune.service.api.access import READ
 from loomtune.service.api.bodies import body_of, documented
-from loomtune.service.api.context import ServiceOf
-from loomtune.service.api.routes import _compiling
+from loomtune.service.api.context import ServiceOf, compiling
 from loomtune.service.core import Service
 from loomtune.service.errors import NotFoundError
 from loomtune.service.export import named_export
@@ -20,7 +18,7 @@ router = APIRouter(prefix="/v1", dependencies=[READ], default_response_class=Pla
 
 
 async def _file(http: Request, service: Service, best: Best, form: Format, name: str | None = None) -> Response:
-    file_name, text = await _compiling(http, service.compute, named_export, best, form, name)
+    file_name, text = await compiling(http, service.compute, named_export, best, form, name)
     return PlainTextResponse(text, headers={"Content-Disposition": f'attachment; filename="{file_name}"'})
 
 
@@ -29,7 +27,7 @@ async def export_module(
     http: Request, service: ServiceOf, request: Annotated[ExportRequest, body_of(ExportRequest)]
 ) -> Response:
     """The best record of the module that was sent, as the text of one file."""
-    return await _file(http, service, await _compiling(http, service.best, request), request.format, request.name)
+    return await _file(http, service, await compiling(http, service.best, request), request.format, request.name)
 
 
 @router.get("/workloads/{key}/export")
@@ -42,7 +40,7 @@ async def export_workload(
     device: str | None = None,
 ) -> Response:
     """A workload's best record, as the text of one file."""
-    best = await _compiling(http, service.best_by_key, key, target or TARGET_OF.get(format), device)
+    best = await compiling(http, service.best_by_key, key, target or TARGET_OF.get(format), device)
     return await _file(http, service, best, format)
 
 
@@ -51,9 +49,7 @@ async def export_job(
     http: Request, service: ServiceOf, job_id: str, format: Format, function: str | None = None
 ) -> Response:
     """This job's winner, even if the database has a faster one, as the text of one file."""
-    job = await _compiling(http, service.job, job_id)
-    if len(tasks := [task for task in job.tasks if function in (None, task.function)]) != 1:
-        raise RefusalError(f"choose one of {', '.join(task.function for task in job.tasks)} with function=")
-    if tasks[0].best is None:
-        raise NotFoundError(f"{tasks[0].function} has no verified trial: its task is {tasks[0].status}")
-    return await _file(http, service, tasks[0].best, format)
+    task = (await compiling(http, service.job, job_id)).task_of(function)
+    if task.best is None:
+        raise NotFoundError(f"{task.function} has no verified trial: its task is {task.status}")
+    return await _file(http, service, task.best, format)

@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby, islice
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
 import sqlalchemy as sa
 
 from loomtune.compiler.errors import RefusalError
+from loomtune.service.files import require_output, writing
 from loomtune.service.models import ACTIVE
 from loomtune.service.store.database import Database, insert_new
 from loomtune.service.store.schema import jobs, platforms, samples, searches, tasks, trials, workloads
@@ -39,23 +39,27 @@ def _finished_only(table: sa.Table) -> sa.Select[*tuple[Any, ...]]:
     return table.select().where(conditions.get(table, sa.true()))
 
 
+def _is_export(path: Path) -> bool:
+    """Of any release, and even if it was cut short."""
+    try:
+        with gzip.open(path) as lines:
+            return lines.readline(100).startswith(b'{"format": "loomtune"')
+    except (OSError, EOFError, zlib.error):
+        return False
+
+
 def export_database(database: Database, path: Path) -> dict[str, int]:
-    if database.is_sqlite and path.resolve() == Path(str(database.url.database)).resolve():
-        raise RefusalError(f"{path} is the database itself; name another file")
+    require_output(path, "`database export`", {})
+    # `loomtune export` takes a module in this position, and the two commands are easily confused.
+    if path.is_file() and path.stat().st_size and not _is_export(path):
+        raise RefusalError(f"that would overwrite {path}, which is no export of a database: name a new file")
     counts = dict.fromkeys(_TABLES, 0)
-    # Written beside its place and then moved, so that a failure leaves an earlier export whole.
-    with NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as scratch:
-        try:
-            with gzip.open(scratch, "wt", 3, encoding="utf-8") as lines, database.snapshot() as connection:
-                lines.write(json.dumps(_HEADER) + "\n")
-                for name, table in _TABLES.items():
-                    for row in connection.execute(_finished_only(table).execution_options(yield_per=_BATCH)):
-                        lines.write(json.dumps([name, row._asdict()]) + "\n")
-                        counts[name] += 1
-            scratch.flush()
-            Path(scratch.name).replace(path)
-        finally:
-            Path(scratch.name).unlink(missing_ok=True)
+    with writing(path) as file, gzip.open(file, "wt", 3, encoding="utf-8") as lines, database.snapshot() as connection:
+        lines.write(json.dumps(_HEADER) + "\n")
+        for name, table in _TABLES.items():
+            for row in connection.execute(_finished_only(table).execution_options(yield_per=_BATCH)):
+                lines.write(json.dumps([name, row._asdict()]) + "\n")
+                counts[name] += 1
     return counts
 
 
@@ -71,6 +75,8 @@ def _rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
                 # An imported platform must not make those in use here look outdated.
                 yield name, row | {"started_at": 0} if name == platforms.name else row
     except (OSError, EOFError, ValueError, TypeError, AttributeError, zlib.error) as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise RefusalError(f"cannot read {path}: {error.strerror}") from None
         raise RefusalError(f"cannot import {path}, which must come from `loomtune database export`: {error}") from None
 
 

@@ -55,8 +55,18 @@ def test_refusals_are_problem_documents(http, service):
     assert (refusal["line"], "nowhere" in refusal["detail"], refusal["column"] > 20) == (10, True, True)
     assert "secnds" in problem(http.post("/v1/jobs?secnds=1", content=row_sum()), 422)["detail"]
     assert "targt" in problem(http.post("/v1/best?targt=cpu", content=row_sum()), 422)["detail"]
-    for mistake in ({"content": row_sum().replace("\n", "")}, {"files": {"module": row_sum()}}):
+    for mistake in (
+        {"content": row_sum().replace("\n", "")},
+        {"files": {"module": row_sum()}},
+        {"content": "sum.py"},
+        {},
+    ):
         assert "--data-binary" in problem(http.post("/v1/jobs", **mistake), 422)["detail"]
+    for body in ({"module": "sum.py"}, {"module": row_sum(), "schedule": "trace.json"}):
+        assert "holds, not its name" in problem(http.post("/v1/jobs", json=body), 422)["detail"]
+    assert "format is required" in problem(http.post("/v1/export", content=row_sum()), 422)["detail"]
+    assert "no route GET /jobs; /docs" in problem(http.get("/jobs"), 404)["detail"]
+    assert "GET /v1/best, but there is one for POST" in problem(http.get("/v1/best"), 405)["detail"]
     assert "not valid JSON" in problem(http.post("/v1/jobs", content='{"module": '), 422)["detail"]
     assert "UTF-8" in problem(http.post("/v1/jobs", content=row_sum().encode("utf-16")), 422)["detail"]
     assert "cpu" in problem(http.post("/v1/jobs?target=tpu", content=row_sum()), 422)["detail"]

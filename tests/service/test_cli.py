@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import closing
@@ -95,7 +96,10 @@ def test_jobs_are_queued_listed_and_cancelled(loomtune, tmp_path):
         ("worker --target tpu", "", "unknown target 'tpu'"),
         ("tune sum.py --shape n", "", "shape: write NAME=VALUE"),
         ("run sum.py --target cpu --inputs bad.py --outputs out.npz", "text", "as numpy.savez writes"),
-        ("token create me --scope all", "", "'read' or 'submit'"),
+        ("token create me --scope all", "", "unknown scopes 'all': choose from 'read' or 'submit'"),
+        ("tune sum.py --no-wait --timeline t.json", "", "either --timeline or --no-wait"),
+        ("export sum.py --format c -o a.c --name my-sum", "", "such as my_sum"),
+        ("database import missing.gz", "", "cannot read missing.gz: No such file"),
         ("database import bad.py", "text", "must come from `loomtune database export`"),
         pytest.param(
             "tune sum.py --target cuda",
@@ -112,6 +116,52 @@ def test_bad_input_is_refused_with_its_cause(loomtune, tmp_path, monkeypatch, li
     (tmp_path / "bad.py").write_text(text)
     assert message in loomtune(line, 2)
     assert loomtune("jobs list --json")["items"] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run sum.py --inputs in.npz --outputs in.npz", "overwrite the inputs in.npz: give --outputs another name"),
+        ("run sum.py --inputs in.npz --outputs link.py", "overwrite the module sum.py"),
+        ("run sum.py --inputs in.npz --schedule trace.py --outputs trace.py", "overwrite the schedule"),
+        ("run sum.py --inputs in.npz --outputs out --timeline ./out", "overwrite the outputs"),
+        ("run sum.py --inputs in.npz --outputs .", "--outputs needs the name of a file"),
+        ("tune sum.py --timeline sum.py", "overwrite the module sum.py: give --timeline another name"),
+        ("database export sum.py", "overwrite sum.py, which is no export"),
+        ("database export default.db", "overwrite default.db, which is no export"),
+        ("database export -", "needs the name of a file"),
+    ],
+)
+def test_no_command_writes_over_what_the_user_needs(loomtune, tmp_path, line, message):
+    np.savez("in.npz", A=np.ones((8, 64)))
+    (tmp_path / "trace.py").write_text("sch.get_block('B')")
+    (tmp_path / "link.py").symlink_to("sum.py")
+    before = {name: (tmp_path / name).read_bytes() for name in ("sum.py", "in.npz", "trace.py")}
+    assert message in loomtune(line, 2)
+    assert {name: (tmp_path / name).read_bytes() for name in before} == before
+    assert loomtune("jobs list --json")["items"] == []
+
+
+@pytest.mark.parametrize("command", ["run sum.py --target cpu --inputs in.npz --outputs", "database export"])
+def test_an_output_s_folder_is_made_or_the_failure_names_the_file(loomtune, tmp_path, command):
+    np.savez("in.npz", A=np.ones((8, 64)))
+    for path in ("new/folder/out", "new/folder/out", "/dev/null"):
+        loomtune(f"{command} {path}")
+    assert [path.name for path in (tmp_path / "new/folder").iterdir()] == ["out"]
+    assert "cannot write sum.py/out: Not a directory" in loomtune(f"{command} sum.py/out", 1)
+
+
+def test_a_job_that_nobody_can_take_says_so_when_it_is_queued(loomtune):
+    done = subprocess.run([*COMMAND, "tune", "sum.py", "--no-wait"], capture_output=True, text=True, check=True)
+    assert done.stdout.strip().isalnum() and "loomtune worker --target" in done.stderr
+
+
+def test_a_port_in_use_is_named(loomtune):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        done = subprocess.run([*COMMAND, "serve", "--no-worker", "--port", port], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert f"port {port}: Address already in use; choose another with --port or --host" in done.stderr
 
 
 def test_a_missing_compiler_is_named(loomtune, monkeypatch):

@@ -102,12 +102,18 @@ def test_the_client_takes_text_bytes_paths_and_tvm_s_objects(client, job, tmp_pa
         assert client.tune(module).schedule == job.tasks[0].best.schedule
     assert_sums(load(client.best(path)))
     assert list(client.follow(job.id)) == [job] and len(client.trials(job.id).items) == job.tasks[0].trials
+    (trace := tmp_path / "trace.py").write_text(schedule := job.tasks[0].best.schedule)
+    assert client.apply(path, trace) == client.apply(MODULE, schedule)
     assert "T.grid" in client.apply(MODULE).script and client.workers().items and client.workloads().items
 
 
-def test_the_client_says_what_to_do(client):
+def test_the_client_says_what_to_do(client, job):
     for call, error, message in [
         (lambda: client.submit("module.py"), RefusalError, r"pass pathlib.Path\('module.py'\)"),
+        (lambda: client.apply(MODULE, "trace.json"), RefusalError, "a string is a schedule's text"),
+        (lambda: client.best(EXAMPLES / "missing.py"), RefusalError, "cannot read .*missing.py"),
+        (lambda: client.job(job), RefusalError, "pass job.id"),
+        (lambda: load(job), RefusalError, "`Client.best` returns, not a Job"),
         (lambda: client.submit(MODULE, trails=3), RefusalError, "no option 'trails'; choose from .*trials"),
         (lambda: client.submit(MODULE.replace("+ A[", "+ Z[")), RefusalError, "line 10.*Z is not defined"),
         (lambda: client.tune(module_of(MODULE, row_sum())), RefusalError, "choose one of .* with function="),
@@ -146,6 +152,11 @@ def test_a_wait_for_a_worker_is_explained_and_an_interrupt_cancels_the_job(clien
 def test_the_client_example(loomtune, capsys):
     runpy.run_path(EXAMPLES / "client.py")
     assert "matches NumPy" in capsys.readouterr().out
+
+
+def test_the_client_example_with_no_server():
+    with pytest.raises(SystemExit, match="set LOOMTUNE_SERVER"):
+        runpy.run_path(EXAMPLES / "client.py")
 
 
 def test_the_c_example_by_its_own_instructions(loomtune, tmp_path):
