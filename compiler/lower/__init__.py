@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import TRUE, Allocate, Block, Buffer, Call, Function, Let, Seq, Stmt
 from loomtune.compiler.ir.dtypes import BOOL, FLOATS
 from loomtune.compiler.ir.kernel import Kernel, Program
@@ -9,14 +10,27 @@ from loomtune.compiler.lower.blocks import dissolve_blocks
 from loomtune.compiler.lower.context import Context
 from loomtune.compiler.lower.kernels import cpu_kernel, gpu_kernel, handwritten_kernel
 from loomtune.compiler.lower.sites import collect_sites
-from loomtune.compiler.lower.spread import spread_parallel_loop
+from loomtune.compiler.lower.spread import spread_free_loops
 from loomtune.compiler.target import Target
 
+_MOST_SPREAD = 8
 _STEPS = ("floor", "ceil", "trunc", "round", "floordiv", "floormod", "truncmod", "fmod", "reinterpret")
 
 
 def lower(function: Function, target: Target) -> Program:
-    context = Context(function, target)
+    # Nobody asked for unbound loops to be spread, so that must not be why a function is refused.
+    for most_spread in (_MOST_SPREAD, 1):
+        context = Context(function, target)
+        try:
+            return _program(context, most_spread)
+        except RefusalError:
+            if not context.has_spread:
+                raise
+    return _program(Context(function, target), 0)
+
+
+def _program(context: Context, most_spread: int) -> Program:
+    function, target = context.function, context.target
     kernels: list[Kernel]
     if function.is_handwritten:
         kernels = [handwritten_kernel(context)]
@@ -24,7 +38,7 @@ def lower(function: Function, target: Target) -> Program:
         # From here on a block has no axes and no blocks inside: it is a guarded leaf under plain loops.
         launches = [dissolve_blocks(part, context) for part in _launches(function.body, target)]
         if target.is_gpu:
-            launches = [spread_parallel_loop(body, context) for body in launches]
+            launches = [spread_free_loops(body, context, most_spread) for body in launches]
         sites = [collect_sites(body, context) for body in launches]
         context.note_sharing(sites)
         build = gpu_kernel if target.is_gpu else cpu_kernel

@@ -20,7 +20,7 @@ from loomtune.compiler.lower.launch import Launch
 from loomtune.compiler.lower.layout import row_major
 from loomtune.compiler.lower.pipeline import Specialiser, ops_in
 from loomtune.compiler.lower.sites import Sites
-from loomtune.compiler.lower.storage import GpuPlacement, Home, Homes, conflict, place_on_cpu
+from loomtune.compiler.lower.storage import GpuPlacement, Home, Homes, conflict, has_own_accumulators, place_on_cpu
 from loomtune.compiler.lower.threads import ThreadProgram, allocations
 from loomtune.compiler.lower.tidy import finish_leaves, unroll_registers
 from loomtune.compiler.lower.tiles import swizzle_accesses
@@ -117,7 +117,7 @@ def cpu_kernel(body: Stmt, sites: Sites, context: Context, name: str) -> Kernel:
     def is_concurrent(loop: For) -> bool:
         inside = {stmt.var for stmt in walk(loop) if isinstance(stmt, For)}
         shared = (uses for buffer, uses in sites.items() if homes[buffer].loop not in inside)
-        return not any(conflict(uses, loop, False) for uses in shared) and _has_own_accumulators(loop, context)
+        return not any(conflict(uses, loop, False) for uses in shared) and has_own_accumulators(loop, context)
 
     def visit(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Block):
@@ -134,13 +134,6 @@ def cpu_kernel(body: Stmt, sites: Sites, context: Context, name: str) -> Kernel:
 
     body = seq([*declared.get(None, ()), visit(body)])
     return Kernel(name, Var("block", 1), Var("thread", 1), finish_leaves(body))
-
-
-def _has_own_accumulators(loop: For, context: Context) -> bool:
-    """Lowering's scratch is indexed by whole loop variables, so it is enough that this one is among them."""
-    inside = {stmt.buffer for stmt in walk(loop) if isinstance(stmt, Allocate)}
-    targets = (stmt.target for stmt in walk(loop) if isinstance(stmt, Store))
-    return all(loop.var in each.variables for each in targets if each.buffer in context.private - inside)
 
 
 def _with_wide_accesses(stmt: Stmt, most_bytes: int) -> Stmt:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from loomtune.compiler.arith.digits import Access
 from loomtune.compiler.arith.independence import independent, repeats_walk
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import Buffer, Call, Const, Expr, For, Load, Store, Var
+from loomtune.compiler.ir import Allocate, Buffer, Call, Const, Expr, For, Load, Store, Var
 from loomtune.compiler.ir.dtypes import HALVES, size_of, widened
 from loomtune.compiler.ir.stmt import BOUND
 from loomtune.compiler.ir.traverse import walk
@@ -87,6 +87,13 @@ def conflict(sites: Sequence[Site], loop: For, is_confined: bool) -> bool:
         return len(writes) < len(under) and not (is_confined and len(under) == len(sites) and sites[0].is_write)
     path = under[0].place.path
     return not independent(accesses_of(under), [loop.var], [outer.var for outer in path[: path.index(loop)]])
+
+
+def has_own_accumulators(loop: For, context: Context) -> bool:
+    """Lowering's scratch is indexed by whole loop variables, so it is enough that this one is among them."""
+    inside = {stmt.buffer for stmt in walk(loop) if isinstance(stmt, Allocate)}
+    targets = (stmt.target for stmt in walk(loop) if isinstance(stmt, Store))
+    return all(loop.var in each.variables for each in targets if each.buffer in context.private - inside)
 
 
 def _conflicting(sites: Sequence[Site], is_chosen: Callable[[For], bool], is_confined: bool) -> For | None:

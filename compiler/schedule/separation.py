@@ -26,8 +26,17 @@ from loomtune.compiler.ir import (
     Var,
 )
 from loomtune.compiler.ir.reducers import recognise
-from loomtune.compiler.ir.stmt import REDUCE, SERIAL, SPATIAL, nest, seq, statements
-from loomtune.compiler.ir.traverse import Rewriter, buffers_read, buffers_written, fresh_copies, loads, walk
+from loomtune.compiler.ir.stmt import PARALLEL, REDUCE, SERIAL, SPATIAL, nest, seq, statements
+from loomtune.compiler.ir.traverse import (
+    Rewriter,
+    buffers_read,
+    buffers_written,
+    children,
+    fresh_copies,
+    loads,
+    map_children,
+    walk,
+)
 from loomtune.compiler.schedule.dependence import out_of_order
 from loomtune.compiler.schedule.leaves import Leaf, leaves_under
 from loomtune.compiler.schedule.state import State, primitive
@@ -47,25 +56,32 @@ def separate_loops(sch: State, blocks: bool = True) -> None:
         for i: t = 0; (for k: t += x[i, k]); y[i] = t / n
         ->    for i, k: block(init: t[i] = 0) t[i] += x[i, k];    for i: block y[i] = t[i] / n
 
-    With `blocks`, it also parts blocks that share loops. A nest is left as it is unless all its loops are serial and
-    rectangular, no statement needs a later iteration's order, and each is elementwise or a known reduction. Refuses
-    if that leaves every nest as it is.
+    It looks inside blocks that have no axes. With `blocks`, it also parts blocks that share loops. A nest is left as it
+    is unless all its loops are rectangular and unbound, no statement needs a later iteration's order, and each is
+    elementwise or a known reduction. Refuses if that leaves every nest as it is.
     """
     function = sch.function
-    top = statements(function.body)
-    pieces = [function.body] if any(isinstance(each, Let | Allocate) for each in top) else list(top)
     done: list[Stmt | _Unit] = []
     added: list[Buffer] = []
-    for piece in pieces:
+
+    def take(piece: Stmt) -> bool:
+        nonlocal done, added
         count = sum(isinstance(each, Block) for each in walk(piece))
         is_wanted = not function.is_handwritten and (not count or (blocks and count > 1))
         for is_finest in (True, False) if is_wanted else ():
             with suppress(RefusalError):
                 separation = _Separation(sch, added, is_finest)
-                done, added = separation.after(done, piece), separation.added
-                break
-        else:
-            done.append(piece)
+                done, added = separation.after(done, piece if count else _serial(piece)), separation.added
+                return True
+        done.append(piece)
+        return False
+
+    for piece in _pieces(function.body):
+        start = len(done)
+        if not _is_wrapper(piece):
+            take(piece)
+        elif not sum(map(take, _pieces(*children(piece)))):
+            done[start:] = [piece]
     if not any(isinstance(each, _Unit) for each in done):
         raise RefusalError("no nest can be separated")
     names = block_names(function.body)
@@ -85,6 +101,24 @@ def separated(sch: _Schedule, blocks: bool) -> _Schedule:
     with suppress(RefusalError):
         separate_loops(sch, blocks)
     return sch
+
+
+def _pieces(body: Stmt) -> Sequence[Stmt]:
+    top = statements(body)
+    return [body] if any(isinstance(each, Let | Allocate) for each in top) else top
+
+
+def _is_wrapper(stmt: Stmt) -> bool:
+    """Whether it only gives a name to some loops, as TVM's scatters and scans do."""
+    if not isinstance(stmt, Block) or stmt.axes or stmt.init or stmt.guard is not TRUE:
+        return False
+    inside = {type(each) for each in walk(stmt.body)}
+    return For in inside and Block not in inside
+
+
+def _serial(stmt: Stmt) -> Stmt:
+    stmt = map_children(stmt, _serial)
+    return For(stmt.var, stmt.body) if isinstance(stmt, For) and stmt.kind == PARALLEL else stmt
 
 
 def _is_simple(stmt: Stmt) -> bool:

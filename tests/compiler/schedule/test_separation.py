@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.lower import lower
 from loomtune.compiler.schedule import Schedule
 from loomtune.compiler.target import CPU, CUDA
 from loomtune.tuner.rules import default_schedule, search_space
@@ -65,6 +66,25 @@ def test_common_loops_become_stages_that_start_afresh(name):
         require_same_meaning(function, space.schedule([part[0] for part in space.parts]), inputs_of(function))
 
 
+SCATTER = """
+    with T.sblock("scatter"):
+        for v in T.parallel(25):
+            Y[v // 5, v % 5] = X[v // 5, v % 5]
+        for i in range(5):
+            for j in range(5):
+                Y[at[i], j] = Y[at[i], j] * 2.0 + S[j]
+"""
+
+
+def test_a_scatters_copy_is_a_stage_and_its_columns_get_a_thread_each():
+    function = read(PARAMS, SCATTER)
+    space = search_space(function, CUDA)
+    sch = space.schedule([option for option, *_ in space.parts])
+    assert space.parts[0][0].rule == "flat"
+    assert lower(sch.function, CUDA).kernels[1].thread.high > 0
+    require_same_meaning(function, sch, inputs_of(function, at=[3, 1, 3, 0, 3]))
+
+
 def random_body(draw, loops=(), scalars=()):
     def index():
         return draw.choice([*loops * 6, *(f"4 - {var}" for var in loops), *(f"({var} + 1) % 5" for var in loops), "0"])
@@ -96,7 +116,8 @@ def random_body(draw, loops=(), scalars=()):
 def test_random_loops_keep_their_meaning(seeds=range(150)):
     accepted = 0
     for seed in seeds:
-        function = read(PARAMS, random_body(random.Random(seed)))
+        body = random_body(random.Random(seed))
+        function = read(PARAMS, body if seed % 3 else f'with T.sblock("all"):\n{textwrap.indent(body, "    ")}')
         try:
             (sch := Schedule(function)).separate_loops()
         except RefusalError:
@@ -104,3 +125,13 @@ def test_random_loops_keep_their_meaning(seeds=range(150)):
         accepted += 1
         require_same_meaning(function, sch, inputs_of(function), seed=seed)
     assert len(seeds) / 10 < accepted < len(seeds) * 4 / 5
+
+
+def test_unbound_random_loops_share_threads_only_where_that_is_safe(seeds=range(150)):
+    spread = 0
+    for seed in seeds:
+        body = textwrap.indent(random_body(random.Random(seed), ("i", "j")), "    ")
+        function = read(PARAMS, f"for i, j in T.grid(5, 4):\n{body}")
+        spread += lower(function, CUDA).kernels[0].thread.high > 0
+        require_same_meaning(function, Schedule(function), inputs_of(function), seed=seed)
+    assert len(seeds) / 20 < spread < len(seeds) * 4 / 5
