@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import (
     NOTHING,
@@ -22,10 +23,10 @@ from loomtune.compiler.ir import (
     Store,
     Var,
 )
-from loomtune.compiler.ir.build import call, cast, conjuncts, lt, product, unflatten
-from loomtune.compiler.ir.dtypes import FLOATS, INDEX, lowest
+from loomtune.compiler.ir.build import all_of, call, cast, conjuncts, lt, product, unflatten
+from loomtune.compiler.ir.dtypes import FLOATS, HALVES, INDEX, lowest
 from loomtune.compiler.ir.index import terms_of
-from loomtune.compiler.ir.products import as_product
+from loomtune.compiler.ir.products import as_product, unwidened
 from loomtune.compiler.ir.reducers import SUM, Reduction
 from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, nest, seq
 from loomtune.compiler.ir.traverse import substitute
@@ -38,6 +39,7 @@ from loomtune.compiler.schedule.tree import edited, own_nest
 
 # A mask below this gives a weight of exactly zero beside any score that half-precision operands can make.
 _SURELY_MASKED = -1e30
+_CHOICES = ("if_then_else", "select")
 
 
 def _sole_writer(sch: State, buffer: Buffer) -> Leaf:
@@ -61,13 +63,32 @@ def _reduction_behind(sch: State, element: Expr, column: Var) -> tuple[Leaf, Red
     return leaf, found, product(extents)
 
 
+def _in_float32(score: Expr) -> Expr:
+    """Scores are accumulated in float32, and rounding each to a half would take longer than its exponential."""
+    if not isinstance(score, Call) or score.dtype not in FLOATS:
+        return cast(score, "float32")
+    first = score.args[0]
+    if score.op == "sqrt" and isinstance(first, Const) and first.value >= 0:
+        return Const(math.sqrt(first.value), "float32")
+    if score.op == "cast" and (first.dtype in HALVES or (first.dtype == "float32" and isinstance(first, Load))):
+        return _in_float32(first)
+    if score.op in ("add", "sub", "mul", "div") and score.dtype != "float64":
+        return call(score.op, *map(_in_float32, score.args))
+    if score.op in _CHOICES:
+        return call(score.op, first, *map(_in_float32, score.args[1:]))
+    return cast(score, "float32")
+
+
+def _chosen(value: Expr) -> tuple[Expr, Expr]:
+    """The condition and the value, if it is zero where the condition fails."""
+    if isinstance(value, Call) and value.op in _CHOICES and value.args[2] is Const(0, value.dtype):
+        return value.args[0], value.args[1]
+    return TRUE, value
+
+
 def _unscaled(score: Expr) -> tuple[Expr, float]:
     """A positive constant factor moves out of the maximum, and into the exponent's own factor."""
-    if (
-        isinstance(score, Call)
-        and score.op in ("if_then_else", "select")
-        and score.args[2] is Const(-math.inf, score.dtype)
-    ):
+    if isinstance(score, Call) and score.op in _CHOICES and score.args[2] is Const(-math.inf, score.dtype):
         inner, scale = _unscaled(score.args[1])
         return call(score.op, score.args[0], inner, score.args[2]), scale
     if isinstance(score, Call) and score.op in ("mul", "div") and isinstance(factor := score.args[1], Const):
@@ -79,7 +100,7 @@ def _unscaled(score: Expr) -> tuple[Expr, float]:
 
 def _last_unmasked(score: Expr, row: Var, column: Var) -> int | None:
     """For a causal mask, how far beyond its own number a row sees."""
-    if not isinstance(score, Call) or score.op not in ("if_then_else", "select"):
+    if not isinstance(score, Call) or score.op not in _CHOICES:
         return None
     for seen, fill in ((score.args[0], score.args[2]), (call("not", score.args[0]), score.args[1])):
         is_masking = isinstance(fill, Const) and fill.value < _SURELY_MASKED
@@ -112,6 +133,7 @@ def stream_softmax(sch: State, block: BlockRef, rows: int, columns: int) -> list
         or not isinstance(found.a, Load)
         or not isinstance(found.b, Load)
         or total.dtype != "float32"
+        or total in sch.function.params
     ):
         raise RefusalError(f"{mix} must be a float32 product from flatten_product")
     weights = _sole_writer(sch, found.a.buffer)
@@ -123,19 +145,25 @@ def stream_softmax(sch: State, block: BlockRef, rows: int, columns: int) -> list
     if not is_flat or domain(weights) is not TRUE or len(own_nest(weights.path)) > 2 or weights.block.init:
         raise RefusalError(f"{mix} and {weights} must be as flatten_product left them")
     which, row, column = (axis.var for axis in weights.block.axes)
-    inside: Expr = TRUE
-    if isinstance(value, Call) and value.op == "if_then_else" and value.args[2] is Const(0, value.dtype):
-        inside, value = value.args[:2]
+    inside, value = _chosen(value)
     value = value.args[0] if isinstance(value, Call) and value.op == "cast" and value.args[0].dtype in FLOATS else value
     term, norm = operands_of(value, "div") or (value, value)
+    mask, term = _chosen(term)
     summing, summed, length = _reduction_behind(sch, norm, column)
     shifts = [gap[-1] for each in operands_of(term, "exp") if (gap := operands_of(each, "sub"))]
     topping, top, other_length = _reduction_behind(sch, shifts[0] if shifts else term, column)
+    summed_mask, summed_term = _chosen(unwidened(summed.values[0]))
+    score = top.values[0]
     is_softmax = (
         is_shifted_exponential(term, top)
         and summed.reducer is SUM
-        and operands_of(summed.values[0], "exp") == operands_of(term, "exp")
+        and (summed_mask, operands_of(summed_term, "exp")) == (mask, operands_of(term, "exp"))
     )
+    if mask is not TRUE:
+        # TVM zeroes masked scores, and then their exponentials. The zeros only shift the rest, which cancels.
+        score_mask, seen = _chosen(unwidened(score))
+        is_softmax &= score_mask is mask
+        score = call("select", mask, seen, Const(-math.inf, seen.dtype))
     limits = [test for test in conjuncts(inside) if column in test.variables]
     if (
         not is_softmax
@@ -153,6 +181,12 @@ def stream_softmax(sch: State, block: BlockRef, rows: int, columns: int) -> list
     for leaf in gone:
         if any(reader not in (*gone, mix) for buffer in leaf.writes for reader in readers(root, buffer)):
             raise RefusalError(f"another block reads the output of {leaf}")
+    # A row with no weights ends as 0 / 0, so it must be padding that nothing reads.
+    has_weights = all_of(test for test in conjuncts(inside) if test not in limits)
+    for reader in readers(root, total):
+        for load, guard in reader.reading(total) if reader is not mix else ():
+            if not prove(substitute(has_weights, {row: load.args[1]}), [guard]):
+                raise RefusalError(f"{reader} reads rows whose weights {weights} sets to zero")
     for leaf in leaves(root):
         if (
             topping.order < leaf.order < mix.order
@@ -164,8 +198,8 @@ def stream_softmax(sch: State, block: BlockRef, rows: int, columns: int) -> list
     if rows < 1 or columns < 1 or height % rows is not ZERO or depth % columns is not ZERO:
         raise RefusalError(f"tiles of {rows} by {columns} do not divide {height} by {depth}")
 
-    reach = _last_unmasked(top.values[0], row, column)
-    score, scale = _unscaled(cast(top.values[0], "float32"))
+    reach = _last_unmasked(score, row, column)
+    score, scale = _unscaled(_in_float32(score))
     score = call("if_then_else", inside, score, Const(-math.inf, "float32"))
     batch, band = Var("batch", batches), Var("band", height // rows)
     first_row = band * rows
