@@ -28,14 +28,19 @@ from loomtune.compiler.schedule.tree import (
 )
 
 
-def _only_read(sch: State, loop: LoopHandle, block: BlockRef, read_buffer_index: int) -> tuple[Path, Leaf, Load]:
+def _chosen_read(
+    sch: State, loop: LoopHandle, block: BlockRef, read_buffer_index: int, element: int | None
+) -> tuple[Path, Leaf, Load]:
     path, outer = sch.find_loop(loop)
     leaf = leaf_at(sch.find_block(block)[0])
     if outer not in leaf.path:
         raise RefusalError(f"{leaf} is not under loop {outer.var}")
     require_plain(leaf.path[len(path) : -1], f"the read by {leaf}")
     buffer = buffer_of(leaf.path, "read", read_buffer_index)
-    (load, condition), *others = leaf.reads[buffer]
+    reads = leaf.reads[buffer]
+    if element is not None and not 0 <= element < len(reads):
+        raise RefusalError(f"{leaf} has no read {element} of {buffer}: it has {len(reads)}")
+    (load, condition), *others = reads if element is None else [reads[element]]
     if others or condition is not TRUE or any(index.has_load for index in load.args) or leaf.block.guard.has_load:
         raise RefusalError(f"{leaf} must read one element of {buffer}, always, at a place that does not depend on data")
     axes = {axis.var for axis in leaf.block.axes if is_size(extent_of(axis.var))}
@@ -54,7 +59,12 @@ def _holds_at_zero(condition: Expr, var: Var) -> bool:
 
 @primitive()
 def cache_under(
-    sch: State, loop: LoopHandle, block: BlockRef, read_buffer_index: int, storage_scope: str
+    sch: State,
+    loop: LoopHandle,
+    block: BlockRef,
+    read_buffer_index: int,
+    storage_scope: str,
+    element: int | None = None,
 ) -> BlockHandle:
     """Copies what a block reads of a buffer under a loop into a cache, first, with a copy of the block's own loops.
 
@@ -63,17 +73,18 @@ def cache_under(
                                                         for t: for v: f(cache[o, t, v])
 
     The copy keeps the loops' bindings, so each thread fetches what it will use: a register buffer with the reader's
-    layout. Other blocks under the loop that walk the buffer in the same way read the cache too. Refuses a buffer
-    that is written under the loop, and reads that are conditional, data-dependent or of more than one element.
+    layout. Other blocks under the loop that walk the buffer in the same way read the cache too. If the block reads
+    several elements of the buffer, `element` picks one by its order of appearance. Refuses a buffer that is written
+    under the loop, and reads that are conditional or data-dependent.
     """
     if storage_scope not in ("local", "shared"):
         raise RefusalError(f"the scope must be local or shared, not {storage_scope!r}")
-    path, leaf, load = _only_read(sch, loop, block, read_buffer_index)
+    path, leaf, load = _chosen_read(sch, loop, block, read_buffer_index, element)
     source, under = load.buffer, leaves_under(path)
     if any(source in each.writes for each in under):
         raise RefusalError(f"{source} is written under the loop")
-    element, inner = leaf.in_loops(load), [stmt for stmt in leaf.path[len(path) :] if isinstance(stmt, For)]
-    tests, needed = conjuncts(leaf.block.guard), element.variables.union(*(each.extent.variables for each in inner))
+    located, inner = leaf.in_loops(load), [stmt for stmt in leaf.path[len(path) :] if isinstance(stmt, For)]
+    tests, needed = conjuncts(leaf.block.guard), located.variables.union(*(each.extent.variables for each in inner))
     kept = [
         each
         for each in inner
@@ -94,7 +105,7 @@ def cache_under(
     )
     for each in reversed(kept):
         fetch = For(copies[each.var], fetch, each.kind, each.thread)
-    made = source[tuple(substitute(index, values) for index in element.args)], guard
+    made = source[tuple(substitute(index, values) for index in located.args)], guard
     outer = [stmt.var for stmt in path if isinstance(stmt, For)]
     served = [
         each
@@ -103,13 +114,18 @@ def cache_under(
         if each.stmt is leaf.stmt or all(repeats_walk(made, read, outer) for read in each.reading(source))
     ]
 
-    redirect = Rewriter(on_load=lambda read: cache[read.args] if read.buffer is source else read)
+    def redirect(reader: Leaf) -> Stmt:
+        def moved(read: Load) -> Load:
+            is_served = read is load if element is not None and reader.stmt is leaf.stmt else read.buffer is source
+            return cache[read.args] if is_served else read
+
+        return Rewriter(on_load=moved).stmt(reader.stmt)
 
     def prepend(stmt: Stmt) -> Stmt:
         assert isinstance(stmt, For)
         return stmt.around(seq([fetch, stmt.body]))
 
-    sch.commit(edited((path, prepend), *((each.path, redirect.stmt(each.stmt)) for each in served)), [cache])
+    sch.commit(edited((path, prepend), *((each.path, redirect(each)) for each in served)), [cache])
     return sch.block_handle(name)
 
 

@@ -120,6 +120,22 @@ def transpose(rows, columns, dtype="float32"):
     return script(params, stage("y[i, k]", "x[k, i]", i=columns, k=rows))
 
 
+def symmetrise(side):
+    return script(dict.fromkeys("xy", ((side, side), "float32")), stage("y[i, k]", "x[i, k] - x[k, i]", i=side, k=side))
+
+
+def mean_log_sum(rows, columns):
+    """The rows' maxima are read both by their own kernel and by the next."""
+    each = {"i": rows, "k": columns}
+    return script(
+        {"x": ((rows, columns), "float32"), "y": ((1,), "float32")},
+        stage("top[i]", "T.max(top[i], x[i, k])", LOWEST, **each),
+        stage("total[i]", "total[i] + T.exp(x[i, k] - top[i])", ZERO, **each),
+        stage("y[o]", "y[o] + (top[i] + T.log(total[i]))", ZERO, o=1, i=rows),
+        temporaries=dict.fromkeys(("top", "total"), ((rows,), "float32")),
+    )
+
+
 def _padded(side, channels):
     inside = f"1 <= h and h < {side + 1} and 1 <= w and w < {side + 1}"
     value = f"T.if_then_else({inside}, x[h - 1, w - 1, c], T.float16(0))"
@@ -229,9 +245,12 @@ def gated_matmul(rows, columns, depth):
     )
 
 
-def attention(heads, queries, keys, depth, causal=False):
-    score = f"scores[n, i, j] * T.float32({depth**-0.5})"
+def attention(heads, queries, keys, depth, causal=False, zeroed=None, weight="terms[n, i, j] / norm[n, i]"):
+    """`zeroed` is a mask as TVM applies it: to the scores, and again to their exponentials."""
+    score, term = f"scores[n, i, j] * T.float32({depth**-0.5})", "T.exp(scaled[n, i, j] - top[n, i])"
     score = f"T.if_then_else(j <= i, {score}, {LOWEST})" if causal else score
+    if zeroed:
+        score, term = (f"T.Select({zeroed}, {value}, {ZERO})" for value in (score, term))
     square, row = (heads, queries, keys), (heads, queries)
     each = {"n": heads, "i": queries, "j": keys}
     ours, theirs = ((heads, queries, depth), "float16"), ((heads, keys, depth), "float16")
@@ -242,9 +261,9 @@ def attention(heads, queries, keys, depth, causal=False):
         ),
         stage("scaled[n, i, j]", score, **each),
         stage("top[n, i]", "T.max(top[n, i], scaled[n, i, j])", LOWEST, **each),
-        stage("terms[n, i, j]", "T.exp(scaled[n, i, j] - top[n, i])", **each),
+        stage("terms[n, i, j]", term, **each),
         stage("norm[n, i]", "norm[n, i] + terms[n, i, j]", ZERO, **each),
-        stage("weights[n, i, j]", wide("terms[n, i, j] / norm[n, i]", "float16"), **each),
+        stage("weights[n, i, j]", wide(weight, "float16"), **each),
         stage(
             "mix[n, i, d]",
             f"mix[n, i, d] + {wide('weights[n, i, j]')} * {wide('v[n, j, d]')}",

@@ -200,7 +200,8 @@ class Moves:
         self.sch.fuse_reductions(self.block, self._near(self.sch.get_consumers(self.block)[:1]))
 
     def cache_under(self):
-        self.sch.cache_under(self._loop(), self.block, self.draw.choice([0, 0, 1]), self.draw.choice(SCOPES[1:]))
+        index, scope, element = (self.draw.choice(each) for each in ([0, 0, 1], SCOPES[1:], [None, None, 0, 1]))
+        self.sch.cache_under(self._loop(), self.block, index, scope, element)
 
     def align(self):
         self.sch.align(self.block, 0, self.draw.choice([2, 4]))

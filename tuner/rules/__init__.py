@@ -16,11 +16,11 @@ from loomtune.tuner.rules.channels import put_channels_last
 from loomtune.tuner.rules.cpu_product import ProductRule
 from loomtune.tuner.rules.cpu_tiles import RowsRule, TilesRule
 from loomtune.tuner.rules.default import PlainRule, default_schedule
-from loomtune.tuner.rules.groups import Group, adopt_prologues, group_stages, join_siblings
+from loomtune.tuner.rules.groups import Group, adopt_prologues, copy_shared_results, group_stages, join_siblings
 from loomtune.tuner.rules.pointwise import FlatRule, StencilRule, TransposeRule
 from loomtune.tuner.rules.register_tiles import RegisterTileRule
 from loomtune.tuner.rules.rule import Rule
-from loomtune.tuner.rules.stages import Sizes, Stage, inline_stages
+from loomtune.tuner.rules.stages import Sizes, Stage, inline_stages, stages_of
 from loomtune.tuner.rules.tensor_cores import WarpgroupRule, WarpRule
 from loomtune.tuner.rules.unfolding import follow_products, unfold_groups
 from loomtune.tuner.space import Option, Space
@@ -83,7 +83,10 @@ def _groups(start: Schedule, target: Target, sizes: Sizes) -> list[Group]:
         # A transposed copy was made in order to be stored.
         return any(stage.name == each.name for each in written)
 
-    groups = adopt_prologues(group_stages(stages, sizes), stages, may_inline)
+    groups = group_stages(stages, sizes)
+    if target.is_gpu and copy_shared_results(start, groups):
+        groups = group_stages(stages := stages_of(start.function), sizes)
+    groups = adopt_prologues(groups, stages, may_inline)
     return join_siblings(groups) if target.is_gpu else groups
 
 

@@ -8,11 +8,15 @@ point for each row.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from loomtune.compiler.ir import Buffer, Load, Var
+from loomtune.compiler.errors import RefusalError
+from loomtune.compiler.ir import Block, Buffer, Load, Var
 from loomtune.compiler.ir.build import product
 from loomtune.compiler.ir.products import Product, as_product
+from loomtune.compiler.schedule import Schedule
+from loomtune.compiler.schedule.leaves import readers
 from loomtune.tuner.rules.stages import Sizes, Stage, consumers_of
 
 # With less reuse of either operand than this, a sum of products is just a reduction.
@@ -74,12 +78,27 @@ def group_stages(stages: Sequence[Stage], sizes: Sizes) -> list[Group]:
     return groups
 
 
+def copy_shared_results(schedule: Schedule, groups: Sequence[Group]) -> bool:
+    """Gives later kernels a copy of a reduction's result, so that its own group can keep it on chip. False if none."""
+    before = schedule.function
+    for group in groups:
+        names = {stage.name for stage in group.stages}
+        for member in group.reductions if group.product is None else ():
+            for position, load in enumerate(member.stage.writes):
+                users = readers(before.body, load.buffer)
+                ours = [each.stmt.name for each in users if isinstance(each.stmt, Block) and each.stmt.name in names]
+                if 1 < len(ours) < len(users):
+                    with suppress(RefusalError):
+                        schedule.cache_write(member.stage.handle(schedule), position, "global", ours)
+    return schedule.function is not before
+
+
 def adopt_prologues(groups: list[Group], stages: Sequence[Stage], may_inline: Callable[[Stage], bool]) -> list[Group]:
     kept = []
     for group in groups:
         stage = group.anchor.stage
-        readers = consumers_of(stage, stages)
-        owners = [other for other in groups if readers and set(readers) <= {each.stage for each in other.reductions}]
+        users = consumers_of(stage, stages)
+        owners = [other for other in groups if users and set(users) <= {each.stage for each in other.reductions}]
         if owners and not stage.is_reduction and may_inline(stage):
             owners[0].prologues.append(stage)
         else:

@@ -142,8 +142,12 @@ class TransposeRule(Rule):
         schedule.reorder(side, down)
         tile, block = schedule.fuse(rest, top, side), stage.handle(schedule)
         nests = [((down, across), knobs["store_lanes"])]
+        pending = list(stage.reads)
         for load in reads:
-            cache = schedule.cache_under(tile, block, read_index(schedule, block, load), "shared")
+            alike = [each for each in pending if each.buffer is load.buffer]
+            which = {"element": alike.index(load)} if alike[1:] else {}
+            cache = schedule.cache_under(tile, block, read_index(schedule, block, load), "shared", **which)
+            pending.remove(load)
             first, second = schedule.get_loops(cache)[-2:]
             schedule.reorder(second, first)
             outer = [index for index in load.args if index not in (*tall, *wide)]

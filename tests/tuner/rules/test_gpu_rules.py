@@ -35,6 +35,7 @@ MEMORY_BOUND = {
     "siblings": operators.momentum(1000),
     "transpose": operators.transpose(70, 133),
     "transpose of halves": operators.transpose(64, 96, "float16"),
+    "transpose beside the original": operators.symmetrise(72),
     "distances": operators.distances(36, 136),
     "depthwise": operators.depthwise(7, 16),
 }
@@ -92,6 +93,13 @@ def test_softmax_of_special_values_is_as_written():
         subject.check(option)
 
 
+def test_a_cluster_keeps_results_that_a_later_kernel_reads_too():
+    subject = Subject(operators.mean_log_sum(2, 4096))
+    option = next(each for each in subject.space.parts[0] if each.knobs["cluster"] > 1 and not each.knobs["fused"])
+    subject.space.parts[0].insert(0, option)
+    assert subject.check(subject.options()[0]).kernels[0].cluster > 1
+
+
 def test_argmax_takes_the_first_of_equal_maxima():
     values = np.zeros((3, 1500))
     values[0, [1400, 77, 600]], values[1, 1499] = 1, 1
@@ -118,6 +126,7 @@ PRODUCTS = {
     "shared operand": (operators.gated_matmul(64, 32, 192), {"rule": "wgmma"}),
     "attention": (operators.attention(1, 128, 96, 32), {"turns": 1, "columns": 32}),
     "causal attention": (operators.attention(2, 100, 100, 32, causal=True), {"teams": 1, "columns": 32}),
+    "attention masked with zeros": (operators.attention(1, 40, 100, 32, zeroed="j <= i + 30"), {"rule": "attention"}),
 }
 
 
@@ -130,6 +139,16 @@ def test_products_keep_the_meaning_and_replay(name):
     replayed = apply_trace(subject.function, str(subject.scheduled(option).trace))
     assert build.emit(lower(replayed.function, SMALL_CARD), SMALL_CARD) == build.emit(program, SMALL_CARD)
     assert name in ("split depth", "odd strides", "planar convolution") or workspace(program) == []
+
+
+@pytest.mark.parametrize("choice", ["T.if_then_else", "T.Select"])
+def test_attention_gives_zeros_for_rows_whose_weights_are_zeroed(choice):
+    weight = f"{choice}(i < 50, terms[n, i, j] / norm[n, i], T.float32(0))"
+    text = operators.attention(1, 64, 32, 32, weight=weight)
+    halves = f"{choice}(i < 50, {operators.wide('terms[n, i, j] / norm[n, i]', 'float16')}, T.float16(0))"
+    subject = Subject(text.replace(operators.wide(weight, "float16"), halves))
+    assert not subject.expected["y"][0, 50:].any()
+    subject.check(subject.options()[0])
 
 
 @pytest.mark.parametrize("name", ["mma", "convolution", "causal attention"])
