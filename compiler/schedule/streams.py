@@ -6,7 +6,7 @@ from loomtune.compiler.arith.digits import depends_only_on
 from loomtune.compiler.arith.image import extent_of, is_size
 from loomtune.compiler.arith.independence import repeats_walk
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import TRUE, ZERO, Axis, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
+from loomtune.compiler.ir import FALSE, TRUE, ZERO, Axis, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
 from loomtune.compiler.ir.build import conjuncts, flatten
 from loomtune.compiler.ir.index import ceildiv, terms_of
 from loomtune.compiler.ir.stmt import BOUND, REDUCE, SERIAL, SPATIAL, seq
@@ -38,9 +38,13 @@ def _chosen_read(
     require_plain(leaf.path[len(path) : -1], f"the read by {leaf}")
     buffer = buffer_of(leaf.path, "read", read_buffer_index)
     reads = leaf.reads[buffer]
-    if element is not None and not 0 <= element < len(reads):
-        raise RefusalError(f"{leaf} has no read {element} of {buffer}: it has {len(reads)}")
-    (load, condition), *others = reads if element is None else [reads[element]]
+    (load, condition), *others = reads
+    if element is not None:
+        if not 0 <= element < len(distinct := list(dict.fromkeys(load for load, _ in reads))):
+            raise RefusalError(f"{leaf} has no read {element} of {buffer}: it has {len(distinct)}")
+        load, others = distinct[element], []
+        is_inside = all(0 <= at.low <= at.high < extent.low for at, extent in zip(load.args, buffer.shape, strict=True))
+        condition = TRUE if is_inside or (load, TRUE) in reads else FALSE
     if others or condition is not TRUE or any(index.has_load for index in load.args) or leaf.block.guard.has_load:
         raise RefusalError(f"{leaf} must read one element of {buffer}, always, at a place that does not depend on data")
     axes = {axis.var for axis in leaf.block.axes if is_size(extent_of(axis.var))}
@@ -73,9 +77,9 @@ def cache_under(
                                                         for t: for v: f(cache[o, t, v])
 
     The copy keeps the loops' bindings, so each thread fetches what it will use: a register buffer with the reader's
-    layout. Other blocks under the loop that walk the buffer in the same way read the cache too. If the block reads
-    several elements of the buffer, `element` picks one by its order of appearance. Refuses a buffer that is written
-    under the loop, and reads that are conditional or data-dependent.
+    layout. Other blocks under the loop that walk the buffer in the same way read the cache too. `element` picks one of
+    several reads by its order of appearance, or a conditional one that is always in bounds. Refuses a buffer that is
+    written under the loop, and other reads that are conditional or data-dependent.
     """
     if storage_scope not in ("local", "shared"):
         raise RefusalError(f"the scope must be local or shared, not {storage_scope!r}")

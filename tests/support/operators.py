@@ -121,7 +121,15 @@ def transpose(rows, columns, dtype="float32"):
 
 
 def symmetrise(side):
-    return script(dict.fromkeys("xy", ((side, side), "float32")), stage("y[i, k]", "x[i, k] - x[k, i]", i=side, k=side))
+    value = "T.if_then_else(k <= i, x[i, k], x[k, i])"
+    return script(dict.fromkeys("xy", ((side, side), "float32")), stage("y[i, k]", value, i=side, k=side))
+
+
+def scaled_permutation(batch, side):
+    """The two inputs cross the output alike, but only one has all its axes."""
+    params = {"x": ((batch, side, side), "float32"), "w": ((batch, side), "float32")}
+    value = stage("y[i, k, n]", "x[n, i, k] * w[n, k]", i=side, k=side, n=batch)
+    return script({**params, "y": ((side, side, batch), "float32")}, value)
 
 
 def mean_log_sum(rows, columns):

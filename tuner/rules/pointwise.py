@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from itertools import product as combinations
 from math import gcd, prod
 
@@ -92,14 +93,11 @@ class TransposeRule(Rule):
             return None, []
         return axis, [load for along, load in found if along is axis]
 
-    def _run(self, axis: Var, load: Load) -> list[Var]:
-        """The axes that end at `axis` and are adjacent in both the input and the output."""
+    def _run(self, axis: Var, reads: Sequence[Load]) -> list[Var]:
+        """The axes that end at `axis` and are adjacent in the output and in every input."""
         spatial, run = self.group.anchor.stage.spatial, [axis]
-        while (
-            min(ours := spatial.index(run[0]), theirs := load.args.index(run[0]))
-            and spatial[ours - 1] is load.args[theirs - 1]
-        ):
-            run.insert(0, spatial[ours - 1])
+        while (at := spatial.index(run[0])) and all((spatial[at - 1], run[0]) in pairwise(load.args) for load in reads):
+            run.insert(0, spatial[at - 1])
         return run
 
     def options(self) -> Iterator[tuple[Knobs, float]]:
@@ -107,7 +105,7 @@ class TransposeRule(Rule):
         if axis is None:
             return
         stage, sizes = self.group.anchor.stage, self.sizes
-        height, width = (sizes.points(self._run(end, reads[0])) for end in (axis, stage.spatial[-1]))
+        height, width = (sizes.points(self._run(end, reads)) for end in (axis, stage.spatial[-1]))
         widest, size = lanes_of(stage, self.target, sizes), size_of(reads[0].dtype)
         tall, wide = (
             [side for side in powers_of_two(2, 1024) if side < 2 * extent and side >= min(extent, 32 // size)]
@@ -132,7 +130,7 @@ class TransposeRule(Rule):
         stage = self.group.anchor.stage
         axis, reads = self._crossing()
         assert axis is not None
-        tall, wide = self._run(axis, reads[0]), self._run(stage.spatial[-1], reads[0])
+        tall, wide = self._run(axis, reads), self._run(stage.spatial[-1], reads)
         others = [each for each in stage.spatial if each not in (*tall, *wide)]
         rest, rows, columns = stage.flatten(schedule, others, tall, wide)
         (top, down), (side, across) = (
@@ -144,9 +142,8 @@ class TransposeRule(Rule):
         nests = [((down, across), knobs["store_lanes"])]
         pending = list(stage.reads)
         for load in reads:
-            alike = [each for each in pending if each.buffer is load.buffer]
-            which = {"element": alike.index(load)} if alike[1:] else {}
-            cache = schedule.cache_under(tile, block, read_index(schedule, block, load), "shared", **which)
+            element = [each for each in pending if each.buffer is load.buffer].index(load)
+            cache = schedule.cache_under(tile, block, read_index(schedule, block, load), "shared", element)
             pending.remove(load)
             first, second = schedule.get_loops(cache)[-2:]
             schedule.reorder(second, first)

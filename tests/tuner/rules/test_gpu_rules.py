@@ -36,6 +36,7 @@ MEMORY_BOUND = {
     "transpose": operators.transpose(70, 133),
     "transpose of halves": operators.transpose(64, 96, "float16"),
     "transpose beside the original": operators.symmetrise(72),
+    "transposes of two ranks": operators.scaled_permutation(40, 12),
     "distances": operators.distances(36, 136),
     "depthwise": operators.depthwise(7, 16),
 }
