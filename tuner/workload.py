@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import Block, Buffer, Call, Expr, For, Function, Stmt
+from loomtune.compiler.ir import Block, Buffer, Call, Expr, For, Function, Stmt, Store
 from loomtune.compiler.ir.dtypes import BITS, FLOATS, size_of
 from loomtune.compiler.ir.expr import LARGEST_SIZE
 from loomtune.compiler.ir.key import specialize
 from loomtune.compiler.ir.stmt import REDUCE
 from loomtune.compiler.ir.traverse import buffers_written, children, expressions, loads, nodes, operands, walk
 from loomtune.compiler.target import Target
-from loomtune.tuner.operands import overwritten, updates_of
+from loomtune.tuner.operands import updates_of
 
 DEFAULT_SIZE = 128
 LAUNCH_US = 1.5
@@ -87,16 +87,18 @@ def _factors(term: Expr) -> list[Buffer]:
 def cost(function: Function, sizes: Mapping[str, int] | None = None) -> Cost:
     function = at_sizes(function, sizes)
     reads = dict.fromkeys(function.params, 0)
-    flops, factors = 0, []
+    flops, factors, results = 0, [], set[Buffer]()
     for stmt, count in _with_counts(function.body):
         for load in loads(*operands(stmt)):
-            if load.buffer in reads:
+            if load.buffer in reads and load.buffer not in results:
                 reads[load.buffer] += count
+        # Reading back a result, as a scan or a reduction does, need not go to memory.
+        if isinstance(stmt, Store) and not reads.get(stmt.target.buffer):
+            results.add(stmt.target.buffer)
         for _, term in updates_of(stmt, "add") if isinstance(stmt, Block) else ():
             flops += 2 * count * bool(found := _factors(term))
             factors += found
-    outputs, written = overwritten(function), set(buffers_written(function.body))
-    inputs = [param for param in function.params if param not in outputs and reads[param]]
+    inputs, written = [param for param in function.params if reads[param]], set(buffers_written(function.body))
     is_narrow = any(all(BITS[buffer.dtype] <= 16 for buffer in group) for group in (factors, inputs))
     return Cost(
         sum(min(reads[param], param.size.high) * size_of(param.dtype) for param in inputs),

@@ -18,6 +18,7 @@ from loomtune.compiler.schedule import (
     queries,
     reduction,
     sampling,
+    scans,
     separation,
     softmax,
     streams,
@@ -97,6 +98,7 @@ class Schedule(State):
     persist = streams.persist
     flatten_product = tensor.flatten_product
     stream_softmax = softmax.stream_softmax
+    stream_scan = scans.stream_scan
     tensorize = tensor.tensorize
     pipeline = tensor.pipeline
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import combinations, groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeGuard, TypeVar
 
 from loomtune.compiler.arith.independence import independent
 from loomtune.compiler.errors import RefusalError
@@ -31,7 +31,6 @@ from loomtune.compiler.ir.traverse import (
     Rewriter,
     buffers_read,
     buffers_written,
-    children,
     fresh_copies,
     loads,
     map_children,
@@ -78,9 +77,7 @@ def separate_loops(sch: State, blocks: bool = True) -> None:
 
     for piece in _pieces(function.body):
         start = len(done)
-        if not _is_wrapper(piece):
-            take(piece)
-        elif not sum(map(take, _pieces(*children(piece)))):
+        if not sum(map(take, _pieces(piece.body) if is_wrapper(piece) else [piece])):
             done[start:] = [piece]
     if not any(isinstance(each, _Unit) for each in done):
         raise RefusalError("no nest can be separated")
@@ -108,7 +105,7 @@ def _pieces(body: Stmt) -> Sequence[Stmt]:
     return [body] if any(isinstance(each, Let | Allocate) for each in top) else top
 
 
-def _is_wrapper(stmt: Stmt) -> bool:
+def is_wrapper(stmt: Stmt) -> TypeGuard[Block]:
     """Whether it only gives a name to some loops, as TVM's scatters and scans do."""
     if not isinstance(stmt, Block) or stmt.axes or stmt.init or stmt.guard is not TRUE:
         return False

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Function
 from loomtune.compiler.schedule import Schedule
+from loomtune.compiler.schedule.scans import scans_of
 from loomtune.compiler.schedule.separation import separated
 from loomtune.compiler.target import Target
 from loomtune.tuner.rules.attention import AttentionRule
@@ -20,6 +21,7 @@ from loomtune.tuner.rules.groups import Group, adopt_prologues, copy_shared_resu
 from loomtune.tuner.rules.pointwise import FlatRule, StencilRule, TransposeRule
 from loomtune.tuner.rules.register_tiles import RegisterTileRule
 from loomtune.tuner.rules.rule import Rule
+from loomtune.tuner.rules.scans import ScanRule
 from loomtune.tuner.rules.stages import Sizes, Stage, inline_stages, stages_of
 from loomtune.tuner.rules.tensor_cores import WarpgroupRule, WarpRule
 from loomtune.tuner.rules.unfolding import follow_products, unfold_groups
@@ -57,6 +59,9 @@ def search_space(function: Function, target: Target, sizes: Mapping[str, int] | 
         else:
             group = groups.pop(0)
             rules.append({kind.name: kind(start, group, target, numbers) for kind in kinds})
+    # The last goes first, so that the others keep their numbers.
+    for which, scan in reversed(list(enumerate(scans_of(start.function).values()))) if target.is_gpu else ():
+        rules.append({ScanRule.name: ScanRule(start, which, scan, target, numbers)})
 
     def schedule(choice: Sequence[Option]) -> Schedule:
         result = start.copy()
