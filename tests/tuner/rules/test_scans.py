@@ -73,7 +73,7 @@ def scan(body, rows, length, dtype="float32"):
 def test_options_keep_the_meaning(name, seeds=range(6)):
     for seed in seeds:
         draw = random.Random(f"{name} {seed}")
-        rows, length = draw.choice([(2, 700), (3, 256), (5, 37), (70, 6), (3, 3)])
+        rows, length = draw.choice([(3, 700), (4, 256), (5, 37), (70, 6), (3, 3)])
         function = scan(FORMS[name], rows, length, draw.choice(["float32", "float16", "int32"]))
         space = search_space(function, SMALL_CARD)
         assert space.parts[-1][0].rule == "scan"
