@@ -171,6 +171,13 @@ class _Knowledge:
             if isinstance(atom, Call) and atom.op in ("floordiv", "floormod") and not atom.has_load:
                 self._divisions.append(atom)
             return
+        for part, whole in self._limited.items():
+            first, factor = next(iter(inner := terms_of(part)[0].items()), (part, 1))
+            scale = terms.get(first, 0) // factor
+            if scale > 0 and len(inner) > 1 and all(terms.get(atom) == n * scale for atom, n in inner):
+                # A sum that the guard limits is one digit, however large the steps within it.
+                self._take_apart(terms_of(from_terms(terms) + (whole - part) * scale)[0])
+                break
         step = 0
         for cut in range(1, len(items)):
             step = gcd(step, items[cut - 1][1])
@@ -179,12 +186,6 @@ class _Knowledge:
                 self._take_apart(dict(items[:cut]))
                 self._take_apart(dict(items[cut:]))
                 return
-        for part, whole in self._limited.items():
-            first, factor = next(iter(inner := terms_of(part)[0].items()), (part, 1))
-            scale = terms.get(first, 0) // factor
-            if scale > 0 and len(inner) > 1 and all(terms.get(atom) == n * scale for atom, n in inner):
-                # A sum that the guard limits is one digit, however large the steps within it.
-                return self._take_apart(terms_of(from_terms(terms) + (whole - part) * scale)[0])
         if any(is_symbol(var) for atom in terms for var in atom.variables):
             self._take_symbolic_stride(from_terms(terms))
 

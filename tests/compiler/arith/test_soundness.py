@@ -147,3 +147,10 @@ def test_digits_reach_every_subscript_once(seed):
         for subscript, guard in zip(subscripts, guards, strict=True):
             assert set(space.value(subscript - form.outer)[space.holds(guard)]) <= set(offsets), (subscripts, guards)
     assert described > 20
+
+
+def test_padding_that_a_guard_cuts_off_does_not_reach_the_next_group(seed):
+    group, high, low = Var("group", 2 + seed), Var("high", 2), Var("low", 8)
+    element = Buffer("x", [48], "float32")[(group * 8 + high * 8 + low,)]
+    assert independent([(element, lt(high * 8 + low, 8))], [group], ())
+    assert not independent([(element, lt(high * 8 + low, 9))], [group], ())
