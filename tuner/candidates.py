@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Function
 from loomtune.compiler.lower import lower
+from loomtune.compiler.lower.kernels import require_runnable
 from loomtune.compiler.schedule import apply_trace
 from loomtune.compiler.script import parse, select_function
 from loomtune.compiler.target import Target
@@ -57,6 +58,7 @@ class Problem:
             raise RefusalError(f"no values are listed for the constant {empty[0]}")
         self._module = parse(task.text, {name: values[0] for name, values in task.constants.items()})
         self.function = select_function(self._module, task.function)
+        require_runnable(self.function, target)
         self.sizes = sample_sizes(self.function, task.sizes)
         self._is_ruled = task.schedule is None and not task.constants and not self.function.is_handwritten
 

@@ -46,6 +46,14 @@ def c_version() -> str:
     return done.stdout.partition("\n")[0]
 
 
+def require_openmp() -> None:
+    try:
+        compile_c("void probe(int *at) {\n#pragma omp parallel for\nfor (int i = 0; i < 9; ++i) at[i] = i; }")
+    except BuildError as error:
+        advice = "the cpu target needs a working C compiler with OpenMP: install gcc, or set CC"
+        raise RefusalError(f"{advice} ({error})", code="no_compiler") from None
+
+
 def compile_c(source: str) -> bytes:
     """A shared library."""
     with tempfile.TemporaryDirectory(prefix="loomtune-") as folder:

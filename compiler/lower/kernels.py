@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import NOTHING, Allocate, Block, Call, Evaluate, For, Stmt, Store, Var
+from loomtune.compiler.ir import NOTHING, Allocate, Block, Call, Evaluate, For, Function, Stmt, Store, Var
 from loomtune.compiler.ir.build import lt
 from loomtune.compiler.ir.intrinsics import WAIT_SCOPES
 from loomtune.compiler.ir.kernel import Kernel
@@ -25,6 +25,7 @@ from loomtune.compiler.lower.threads import ThreadProgram, allocations
 from loomtune.compiler.lower.tidy import finish_leaves, unroll_registers
 from loomtune.compiler.lower.tiles import swizzle_accesses
 from loomtune.compiler.lower.vectorize import vectorize
+from loomtune.compiler.target import Target
 
 _SHARED_ALIGNMENT = 16
 
@@ -151,10 +152,15 @@ def _waits_for_any_block(call: Call) -> bool:
     return call.op in ("grid_barrier", "nvshmem_wait_until")
 
 
+def require_runnable(function: Function, target: Target) -> None:
+    if function.is_handwritten and not target.is_gpu:
+        raise RefusalError(
+            f"{function.name} is a hand-written GPU kernel: tune it on a card, or run it on the emulator"
+        )
+
+
 def handwritten_kernel(context: Context) -> Kernel:
-    function = context.function
-    if not context.target.is_gpu:
-        raise RefusalError(f"{function.name} is a hand-written GPU kernel: use the cuda or emulator target")
+    require_runnable(function := context.function, context.target)
     launch = Launch(function.body, context.target)
     homes = Homes({buffer: Home(buffer, row_major) for buffer in function.params})
     homes.add_flat([stmt.buffer for stmt in walk(function.body) if isinstance(stmt, Allocate)])

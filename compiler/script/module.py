@@ -42,8 +42,9 @@ def select_function(module: Module, name: str | None) -> Function:
     if name is None and len(module.functions) == 1:
         return next(iter(module.functions.values()))
     if (function := module.functions.get(name or "main")) is None:
-        problem = "has several functions" if name is None else f"has no function {name!r}"
-        raise RefusalError(f"the module {problem}: choose from {', '.join(module.functions)}")
+        problem = "has several functions and none was named" if name is None else f"has no function {name!r}"
+        choices = ", ".join(module.functions)
+        raise RefusalError(f"the module {problem}: choose from {choices} with the `function` option")
     return function
 
 

@@ -15,6 +15,7 @@ from loomtune.service import cli
 from loomtune.service.core import Service
 from loomtune.service.settings import load_settings
 from loomtune.tuner import devices
+from support.records import EXAMPLES
 
 COMMAND = [sys.executable, "-P", "-m", "loomtune.service"]
 
@@ -164,11 +165,20 @@ def test_a_port_in_use_is_named(loomtune):
     assert f"port {port}: Address already in use; choose another with --port or --host" in done.stderr
 
 
-def test_a_missing_compiler_is_named(loomtune, monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
+@pytest.mark.parametrize(
+    ("compiler", "message"),
+    [("no-such-compiler", "no-such-compiler, which was not found"), ("false", "a working C compiler with OpenMP")],
+)
+def test_a_missing_or_broken_compiler_is_named(loomtune, monkeypatch, compiler, message):
+    monkeypatch.setenv("CC", compiler)
     for line in ("tune sum.py --target cpu", "serve --target cpu"):
         done = subprocess.run([*COMMAND, *line.split()], capture_output=True, text=True, timeout=60)
-        assert (done.returncode, "no-such-compiler, which was not found" in done.stderr) == (2, True)
+        assert (done.returncode, message in done.stderr) == (2, True)
+
+
+def test_a_gpu_kernel_is_refused_for_the_cpu(loomtune, tmp_path):
+    (tmp_path / "timed.py").write_text((EXAMPLES / "modules" / "timed_row_sum.py").read_text())
+    assert "tune it on a card" in loomtune("tune timed.py --target cpu", 2)
 
 
 def test_a_terminated_tune_cancels_its_job_and_keeps_its_trials(loomtune):
