@@ -14,7 +14,7 @@ from loomtune.service.models import Best, BestRequest, Job, JobRequest
 from loomtune.service.settings import Settings
 from loomtune.service.store import fleet, views
 from loomtune.service.store.admission import Order
-from loomtune.tuner.devices import default_target, model_and_toolkit, require_device
+from loomtune.tuner.devices import default_target, model_and_toolkit, require_tunable
 from loomtune.tuner.records import compiler_version
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class LocalService(Service):
     def _worker_for(self, target: str) -> Worker:
         if self._worker and self._worker.row.target == target:
             return self._worker
-        require_device(target)
+        require_tunable(target)
         from loomtune.tuner.engine import Engine
 
         # A process has one DBOS and so one worker: what the last was given must end first.

@@ -39,11 +39,11 @@ def serve(
     from loomtune.service import logs
     from loomtune.service.api import server
     from loomtune.service.settings import load_settings
-    from loomtune.tuner.devices import default_target, require_device
+    from loomtune.tuner.devices import default_target, require_tunable
 
     logs.start_logging()
     if worker:
-        require_device(target := target or default_target())
+        require_tunable(target := target or default_target())
     server.serve(load_settings(), host, port, target if worker else None)
 
 
@@ -60,11 +60,11 @@ def worker(
 
     stops = node.StopRequests()
     from loomtune.service.settings import load_settings
-    from loomtune.tuner.devices import count, default_target, require_device
+    from loomtune.tuner.devices import count, default_target, require_tunable
 
     logs.start_logging()
     settings, target = load_settings(), target or default_target()
-    require_device(target, device)
+    require_tunable(target, device)
     if all_devices:
         raise typer.Exit(node.supervise(target, range(count(target)), stops))
     if supervised:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from loomtune.compiler.errors import RefusalError
-from loomtune.tuner import devices, toolchain
+from loomtune.tuner import devices
 from loomtune.tuner.build import Built
 from loomtune.tuner.checking.checker import Case, Checker, Loaded, WrongResultError
 from loomtune.tuner.checking.helpers import Pattern
@@ -59,8 +59,6 @@ def open_device(kind: str, ordinal: int) -> DeviceInfo:
     # OpenMP's threads otherwise spin for milliseconds, which on busy cores makes a call a thousand times as slow.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     _station.device = devices.open_device(kind, ordinal)
-    if kind == "cpu":
-        toolchain.require_openmp()
     return _station.device.info
 
 

@@ -64,8 +64,7 @@ def describe(kind: str) -> Target:
     return host_target() if kind == "cpu" else CUDA if kind == "cuda" else WEBGPU
 
 
-def require_device(kind: str, ordinal: int = 0) -> None:
-    """Refuses a device that cannot be used here, without the cost of opening it."""
+def _require_device(kind: str, ordinal: int = 0) -> None:
     require_known(kind)
     if kind == "webgpu" and importlib.util.find_spec("wgpu") is None:
         raise RefusalError("the webgpu target needs wgpu: pip install 'loomtune[webgpu]'", code="no_device")
@@ -79,8 +78,15 @@ def require_device(kind: str, ordinal: int = 0) -> None:
         toolchain.c_compiler()
 
 
+def require_tunable(kind: str, ordinal: int = 0) -> None:
+    """Refuses a device on which every trial would fail, without the cost of opening it."""
+    _require_device(kind, ordinal)
+    if kind == "cpu":
+        toolchain.require_openmp()
+
+
 def open_device(kind: str, ordinal: int = 0) -> Device:
-    require_device(kind, ordinal)
+    _require_device(kind, ordinal)
     if kind == "cpu":
         from loomtune.tuner.devices.cpu import CpuDevice
 
