@@ -37,6 +37,15 @@ def loads(*roots: Expr) -> list[Load]:
     return [expr for expr in found if isinstance(expr, Load)]
 
 
+def is_safe_anywhere(expr: Expr) -> bool:
+    """Whether it stays in bounds with no help from the conditions around it."""
+    return not any(isinstance(node, Call) and node.op == "checked_index" for node in nodes(expr)) and all(
+        0 <= index.low <= index.high < extent.low or (isinstance(index, Var) and index.extent is extent)
+        for load in loads(expr)
+        for index, extent in zip(load.args, load.buffer.shape, strict=True)
+    )
+
+
 def children(stmt: Stmt) -> tuple[Stmt, ...]:
     if isinstance(stmt, For):
         return (stmt.body,)

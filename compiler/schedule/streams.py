@@ -10,7 +10,7 @@ from loomtune.compiler.ir import FALSE, TRUE, ZERO, Axis, Block, Buffer, Call, C
 from loomtune.compiler.ir.build import conjuncts, flatten
 from loomtune.compiler.ir.index import ceildiv, terms_of
 from loomtune.compiler.ir.stmt import BOUND, REDUCE, SERIAL, SPATIAL, seq
-from loomtune.compiler.ir.traverse import Rewriter, fresh_copies, substitute
+from loomtune.compiler.ir.traverse import Rewriter, fresh_copies, is_safe_anywhere, substitute
 from loomtune.compiler.schedule.blocks import axes_of, domain, order_free, require_pure
 from loomtune.compiler.schedule.handles import BlockHandle, BlockRef, LoopHandle
 from loomtune.compiler.schedule.kinds import bind, parallel
@@ -43,8 +43,7 @@ def _chosen_read(
         if not 0 <= element < len(distinct := list(dict.fromkeys(load for load, _ in reads))):
             raise RefusalError(f"{leaf} has no read {element} of {buffer}: it has {len(distinct)}")
         load, others = distinct[element], []
-        is_inside = all(0 <= at.low <= at.high < extent.low for at, extent in zip(load.args, buffer.shape, strict=True))
-        condition = TRUE if is_inside or (load, TRUE) in reads else FALSE
+        condition = TRUE if is_safe_anywhere(load) or (load, TRUE) in reads else FALSE
     if others or condition is not TRUE or any(index.has_load for index in load.args) or leaf.block.guard.has_load:
         raise RefusalError(f"{leaf} must read one element of {buffer}, always, at a place that does not depend on data")
     axes = {axis.var for axis in leaf.block.axes if is_size(extent_of(axis.var))}

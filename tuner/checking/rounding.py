@@ -10,6 +10,7 @@ from loomtune.compiler.ir import Call, Const, Expr, Load, Var
 from loomtune.compiler.ir.build import call, cast, eq, le, lt, with_args
 from loomtune.compiler.ir.dtypes import BITS, BOOL, FLOATS, HALVES, highest, lowest
 from loomtune.compiler.ir.intrinsics import BINARY_MATH, UNARY_MATH
+from loomtune.compiler.ir.traverse import is_safe_anywhere
 
 # An error this large means that any result is right. WGSL has no infinite constants.
 UNBOUNDED = 1e30
@@ -140,7 +141,7 @@ class Analysis:
     def _error(self, expr: Call, args: Sequence[Bounded], value: Expr) -> Expr | None:
         op, dtype = expr.op, expr.dtype
         if op in ("select", "if_then_else"):
-            return self._error_of_choice(op, *args)
+            return self._error_of_choice(op, args, op == "select" or all(map(is_safe_anywhere, expr.args[1:])))
         if op == "cast":
             return self._error_of_cast(args[0], expr.args[0].dtype, dtype, value)
         if op in ("neg", "abs", "not"):
@@ -234,12 +235,13 @@ class Analysis:
         gap = magnitude(cast(args[0].value, self.wide) - cast(args[1].value, self.wide))
         return self.choose(call("or", eq(error, 0), lt(error, gap)), 0, 1)
 
-    def _error_of_choice(self, op: str, condition: Bounded, then: Bounded, otherwise: Bounded) -> Expr | None:
+    def _error_of_choice(self, op: str, args: Sequence[Bounded], may_try_both: bool) -> Expr | None:
+        condition, then, otherwise = args
         errors = self.error_of(then), self.error_of(otherwise)
         taken = None if then.error is None and otherwise.error is None else call(op, condition.value, *errors)
         if condition.error is None:
             return taken
         gap = magnitude(cast(then.value, self.wide) - cast(otherwise.value, self.wide))
-        either = total(gap, then.error, otherwise.error)
+        either = total(gap, then.error, otherwise.error) if may_try_both else self.number(UNBOUNDED)
         assert either is not None
         return call("if_then_else", eq(condition.error, 0), self.number(0) if taken is None else taken, either)

@@ -186,3 +186,16 @@ def test_known_results_lie_in_narrow_intervals(name):
         right = converted(param.name, arrays[f"out__{param.name}"], param.dtype)
         assert ((low <= right) & (right <= high)).all()
         assert np.median(high - low) <= 0.01 * np.abs(right).max()
+
+
+def test_a_gather_behind_a_test_of_rounded_values_is_judged_without_leaving_its_table(judge):
+    """Whole numbers put the test exactly on its edge, where either answer is right."""
+    place = 'T.Cast("int32", T.floor(at[i] * T.float32(1.5)))'
+    gather = f"T.if_then_else(0 <= {place} and {place} < 3, table[{place}], T.float32(0))"
+
+    def sampler(value):
+        return script({"at": VECTOR, "table": ((3,), "float32"), "y": VECTOR}, stage("y[i]", value, i=257))
+
+    text = sampler(gather)
+    verdicts = judge(text, text, sampler(f"{gather} * T.float32(1.01)"))
+    assert statuses(verdicts) == ["ok", "wrong"]
