@@ -20,6 +20,8 @@ from loomtune.compiler.ir.traverse import (
     walk,
 )
 
+_LONGEST_UNKNOWN = 2**16
+
 
 class Nest(NamedTuple):
     """One unguarded block directly under its loops, each of which is bound to one axis."""
@@ -54,7 +56,10 @@ def covers(nest: Nest, target: Load) -> bool:
 
 
 def reduced_count(block: Block) -> int:
-    return math.prod(axis.var.high + 1 for axis in block.axes if axis.kind == REDUCE)
+    """An extent that comes from the data is bounded only by its type, which says nothing of how long a sum is."""
+    axes = [axis.var for axis in block.axes if axis.kind == REDUCE]
+    count = math.prod(var.high + 1 for var in axes)
+    return count if all(isinstance(var.extent, Const) for var in axes) else min(count, _LONGEST_UNKNOWN)
 
 
 def updates_of(block: Block, op: str) -> list[tuple[Load, Expr]]:

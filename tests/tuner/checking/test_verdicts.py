@@ -199,3 +199,19 @@ def test_a_gather_behind_a_test_of_rounded_values_is_judged_without_leaving_its_
     text = sampler(gather)
     verdicts = judge(text, text, sampler(f"{gather} * T.float32(1.01)"))
     assert statuses(verdicts) == ["ok", "wrong"]
+
+
+def test_a_sum_whose_length_comes_from_the_data_is_still_checked_closely(judge):
+    text = """
+@T.prim_func
+def main(x: T.Buffer((9, 8), "float32"), n: T.Buffer((9,), "int64"), y: T.Buffer((9,), "float32")):
+    for i in range(9):
+        y[i] = 0.0
+        length: T.let[T.int64] = T.if_then_else(T.abs(n[i]) < 8, T.abs(n[i]), T.int64(8))
+        for k in range(length):
+            with T.block("y"):
+                vi = T.axis.spatial(9, i)
+                vk = T.axis.reduce(length, k)
+                y[vi] = y[vi] + x[vi, vk % 8]
+"""
+    assert statuses(judge(text, text, text.replace("vk % 8]", "vk % 8] * 1.1"))) == ["ok", "wrong"]
