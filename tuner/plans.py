@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Affine, Call, Const, Expr, Function, Var
-from loomtune.compiler.ir.dtypes import size_of
+from loomtune.compiler.ir.dtypes import FLOATS, size_of
 from loomtune.compiler.ir.kernel import Kernel, Program
 from loomtune.compiler.ir.traverse import buffers_read, buffers_written
 from loomtune.tuner.runtime.plan import OPERATIONS, KernelPlan, Plan, Size
@@ -21,9 +21,19 @@ def size_of_expr(expr: Expr, symbols: tuple[Var, ...]) -> Size:
     if isinstance(expr, Call):
         if expr.op == "cast":
             return operands[0]
+        if expr.op in ("div", "truncmod") and expr.dtype not in FLOATS:
+            return _truncated(expr.op, *operands)
         if (op := "select" if expr.op == "if_then_else" else expr.op) in OPERATIONS:
             return [op, *operands]
     raise RefusalError(f"the extent {expr!r} cannot be worked out before the launch")
+
+
+def _truncated(op: str, left: Size, right: Size) -> Size:
+    """In terms of the flooring operations, which every launcher has."""
+    is_inexact = ["ne", ["floormod", left, right], 0]
+    rounded_down = ["and", is_inexact, ["ne", ["lt", left, 0], ["lt", right, 0]]]
+    quotient = ["add", ["floordiv", left, right], rounded_down]
+    return quotient if op == "div" else ["sub", left, ["mul", quotient, right]]
 
 
 def _kernel_plan(kernel: Kernel, program: Program) -> KernelPlan:
