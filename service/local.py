@@ -48,7 +48,7 @@ class LocalService(Service):
             raise RefusalError(f"the job asks for {request.device!r}, but this machine has {worker.row.device}")
         job_id = self._admit(order, [worker.row])
         self._job_ids.add(job_id)
-        worker.serve(job_id)
+        worker.serve(self._job_ids)
         return self.job(job_id)
 
     def best(self, request: BestRequest) -> Best:

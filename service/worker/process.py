@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, ClassVar
@@ -67,8 +67,9 @@ class Worker:
     def is_stopping(self) -> bool:
         return self._stopping.is_set()
 
-    def serve(self, job_id: str) -> None:
-        self._job_ids = frozenset((*(self._job_ids or ()), job_id))
+    def serve(self, job_ids: Iterable[str]) -> None:
+        """In place of those given before: each sweep's query lists them all."""
+        self._job_ids = frozenset(job_ids)
         self._wake()
         self._sweep(is_first=True)
 
