@@ -47,8 +47,8 @@ FORMS = {
             Y[i, 0] = X[i, 0]
             for k in range(1, {length}):
                 Y[i, k] = Y[i, k - 1] + X[i, k]
-        for once in range(1):
-            total = Y[0, 0]
+        with T.sblock("first row"):
+            total = X[1, 0]
             for k in range({length}):
                 total += X[0, k]
                 Y[0, k] = total
@@ -80,6 +80,11 @@ def test_options_keep_the_meaning(name, seeds=range(6)):
         sch = space.schedule([draw.choice(part) for part in space.parts])
         tally = require_same_meaning(function, sch, inputs_of(function), seed=seed, compiles=seed == 0)
         assert tally["accepted", "lowering for cuda"]
+
+
+def test_each_scan_of_a_function_is_found():
+    found = scans_of(scan(FORMS["two, one with no rows"], 4, 9))
+    assert [len(each.rows) for each in found.values()] == [1, 0]
 
 
 @pytest.mark.parametrize("size", [1, 45, 300])
