@@ -87,18 +87,18 @@ def _factors(term: Expr) -> list[Buffer]:
 def cost(function: Function, sizes: Mapping[str, int] | None = None) -> Cost:
     function = at_sizes(function, sizes)
     reads = dict.fromkeys(function.params, 0)
-    flops, factors, results = 0, [], set[Buffer]()
+    flops, factors = 0, []
     for stmt, count in _with_counts(function.body):
         for load in loads(*operands(stmt)):
-            if load.buffer in reads and load.buffer not in results:
+            if load.buffer in reads:
                 reads[load.buffer] += count
         # Reading back a result, as a scan or a reduction does, need not go to memory.
-        if isinstance(stmt, Store) and not reads.get(stmt.target.buffer):
-            results.add(stmt.target.buffer)
+        if isinstance(stmt, Store) and reads.get(stmt.target.buffer) == 0:
+            del reads[stmt.target.buffer]
         for _, term in updates_of(stmt, "add") if isinstance(stmt, Block) else ():
             flops += 2 * count * bool(found := _factors(term))
             factors += found
-    inputs, written = [param for param in function.params if reads[param]], set(buffers_written(function.body))
+    inputs, written = [param for param, count in reads.items() if count], set(buffers_written(function.body))
     is_narrow = any(all(BITS[buffer.dtype] <= 16 for buffer in group) for group in (factors, inputs))
     return Cost(
         sum(min(reads[param], param.size.high) * size_of(param.dtype) for param in inputs),

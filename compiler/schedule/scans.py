@@ -94,11 +94,8 @@ class _Stream:
             own = [(Var("thread", threads), SPATIAL), *inner]
             return self._block(label, around, own, make(*(var for var, _ in own)))
 
-        def at(buffer: Buffer, *indices: Expr) -> Expr:
+        def at(buffer: Buffer, *indices: Expr) -> Load:
             return buffer[(*outer, tile, *indices)]
-
-        def store(buffer: Buffer, indices: Sequence[Expr], value: Expr) -> Stmt:
-            return Store(buffer[(*outer, tile, *indices)], value)
 
         def before(buffer: Buffer, thread: Expr, gap: int) -> Expr:
             return call("if_then_else", le(gap, thread), at(buffer, thread - gap), self._identity)
@@ -107,21 +104,21 @@ class _Stream:
         carry, runs = self._buffer("carry", [*outer, lane], "local"), self._buffer("run", [*outer, tile, lane, run])
         begin = self._block("start", around[:-1], [(lane, SPATIAL)], Store(carry[(*outer, lane)], start))
         steps = [
-            each_thread("load", lambda t, j: store(runs, (t, j), self._term(outer, position(t, j))), (run, SPATIAL)),
+            each_thread("load", lambda t, j: Store(at(runs, t, j), self._term(outer, position(t, j))), (run, SPATIAL)),
             each_thread(
                 "run",
-                lambda t, j: store(runs, (t, j + 1), self._combined(at(runs, t, j), at(runs, t, j + 1))),
+                lambda t, j: Store(at(runs, t, j + 1), self._combined(at(runs, t, j), at(runs, t, j + 1))),
                 (Var("item", items - 1), OPAQUE),
             ),
         ]
         scope = "shared" if threads > 1 else "local"
         sums, gap = self._buffer("sums", [*outer, tile, lane], scope), 1
-        steps.append(each_thread("sums", lambda t: store(sums, [t], at(runs, t, Const(items - 1)))))
+        steps.append(each_thread("sums", lambda t: Store(at(sums, t), at(runs, t, Const(items - 1)))))
         while gap < threads:
             wider, thread = self._buffer("sums", [*outer, tile, lane], scope), Var("thread", threads)
             reached = [before(sums, thread, gap * n) for n in reversed(range(RADIX)) if gap * n < threads]
             steps.append(
-                self._block("sums", around, [(thread, SPATIAL)], store(wider, [thread], self._combined(*reached)))
+                self._block("sums", around, [(thread, SPATIAL)], Store(at(wider, thread), self._combined(*reached)))
             )
             sums, gap = wider, gap * RADIX
 

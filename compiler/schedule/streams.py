@@ -6,7 +6,7 @@ from loomtune.compiler.arith.digits import depends_only_on
 from loomtune.compiler.arith.image import extent_of, is_size
 from loomtune.compiler.arith.independence import repeats_walk
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import FALSE, TRUE, ZERO, Axis, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
+from loomtune.compiler.ir import TRUE, ZERO, Axis, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
 from loomtune.compiler.ir.build import conjuncts, flatten
 from loomtune.compiler.ir.index import ceildiv, terms_of
 from loomtune.compiler.ir.stmt import BOUND, REDUCE, SERIAL, SPATIAL, seq
@@ -38,13 +38,12 @@ def _chosen_read(
     require_plain(leaf.path[len(path) : -1], f"the read by {leaf}")
     buffer = buffer_of(leaf.path, "read", read_buffer_index)
     reads = leaf.reads[buffer]
-    (load, condition), *others = reads
-    if element is not None:
-        if not 0 <= element < len(distinct := list(dict.fromkeys(load for load, _ in reads))):
-            raise RefusalError(f"{leaf} has no read {element} of {buffer}: it has {len(distinct)}")
-        load, others = distinct[element], []
-        condition = TRUE if is_safe_anywhere(load) or (load, TRUE) in reads else FALSE
-    if others or condition is not TRUE or any(index.has_load for index in load.args) or leaf.block.guard.has_load:
+    distinct = list(dict.fromkeys(load for load, _ in reads))
+    if element is not None and not 0 <= element < len(distinct):
+        raise RefusalError(f"{leaf} has no read {element} of {buffer}: it has {len(distinct)}")
+    load = distinct[element or 0]
+    may_fetch = reads == [(load, TRUE)] if element is None else (load, TRUE) in reads or is_safe_anywhere(load)
+    if not may_fetch or any(index.has_load for index in load.args) or leaf.block.guard.has_load:
         raise RefusalError(f"{leaf} must read one element of {buffer}, always, at a place that does not depend on data")
     axes = {axis.var for axis in leaf.block.axes if is_size(extent_of(axis.var))}
     if not all(depends_only_on(index, axes) for index in load.args) or any(isinstance(stmt, Block) for stmt in path):

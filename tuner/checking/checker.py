@@ -147,8 +147,8 @@ class Checker:
                 pattern = Pattern.WHOLE
             # Spikes share their places, so that their products are not all zero.
             own_seed = seed * 1000 + (0 if pattern is Pattern.SPIKES else position + 1)
-            rows = [min(max(each, 1), 2**31) for each in operand.rows or (1, 1)]
-            self.device.upload(self._settings, np.array([pattern, own_seed, span, *rows, variant], np.uint32))
+            counts = [min(max(each, 1), 2**31) for each in (span, *(operand.rows or (1, 1)))]
+            self.device.upload(self._settings, np.array([pattern, own_seed, *counts, variant], np.uint32))
             self._help((DRAW, operand.dtype), (memory, self._settings), operand.size)
 
     def answer(self, case: Case, seed: int, variant: int) -> Case:

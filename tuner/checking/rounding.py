@@ -141,7 +141,7 @@ class Analysis:
     def _error(self, expr: Call, args: Sequence[Bounded], value: Expr) -> Expr | None:
         op, dtype = expr.op, expr.dtype
         if op in ("select", "if_then_else"):
-            return self._error_of_choice(op, args, op == "select" or all(map(is_safe_anywhere, expr.args[1:])))
+            return self._error_of_choice(expr, *args)
         if op == "cast":
             return self._error_of_cast(args[0], expr.args[0].dtype, dtype, value)
         if op in ("neg", "abs", "not"):
@@ -235,13 +235,13 @@ class Analysis:
         gap = magnitude(cast(args[0].value, self.wide) - cast(args[1].value, self.wide))
         return self.choose(call("or", eq(error, 0), lt(error, gap)), 0, 1)
 
-    def _error_of_choice(self, op: str, args: Sequence[Bounded], may_try_both: bool) -> Expr | None:
-        condition, then, otherwise = args
+    def _error_of_choice(self, expr: Call, condition: Bounded, then: Bounded, otherwise: Bounded) -> Expr | None:
         errors = self.error_of(then), self.error_of(otherwise)
-        taken = None if then.error is None and otherwise.error is None else call(op, condition.value, *errors)
+        taken = None if then.error is None and otherwise.error is None else call(expr.op, condition.value, *errors)
         if condition.error is None:
             return taken
         gap = magnitude(cast(then.value, self.wide) - cast(otherwise.value, self.wide))
+        may_try_both = expr.op == "select" or all(map(is_safe_anywhere, expr.args[1:]))
         either = total(gap, then.error, otherwise.error) if may_try_both else self.number(UNBOUNDED)
         assert either is not None
         return call("if_then_else", eq(condition.error, 0), self.number(0) if taken is None else taken, either)

@@ -159,7 +159,7 @@ def set_up(
         oracle, arguments = reference_of(reference, "float32" if target.kind == "webgpu" else "float64", fractional)
         oracle = in_slices(oracle, _CARD_INTERMEDIATES if target.kind == "cuda" else _INTERMEDIATES)
     built = build.compile_draft(build.draft(build.lower_scheduled(oracle, target), target, oracle), target)
-    span = min(max(longest // _SPIKES_IN_A_ROW, 4), 2**31)
+    span = max(longest // _SPIKES_IN_A_ROW, 4)
     slices = {symbol.name: symbol.high + 1 for symbol in oracle.symbols}
     return Setup([operand(param) for param in function.params], sizes, patterns, span, built, arguments, slices)
 
