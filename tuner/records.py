@@ -88,6 +88,8 @@ class Neighbour:
 
     features: Sequence[float]
     trials: Sequence[Trial]
+    # What the device's limit is for it.
+    limit_us: float
 
 
 class DeviceInfo(NamedTuple):

@@ -49,7 +49,7 @@ def _never() -> bool:
     return False
 
 
-def _hints(landscape: Landscape, features: Sequence[float], neighbours: Sequence[Neighbour]) -> list[Hint]:
+def _hints(landscape: Landscape, features: Sequence[float], limit_us: float, neighbours: Sequence[Neighbour]) -> list[Hint]:
     ranked = []
     for neighbour in neighbours:
         worked = sorted((trial.latency_us, place) for place, trial in enumerate(neighbour.trials) if trial.latency_us)
@@ -57,7 +57,8 @@ def _hints(landscape: Landscape, features: Sequence[float], neighbours: Sequence
         for latency, place in worked:
             if (point := landscape.closest(neighbour.trials[place].candidate)) is not None:
                 slowdown = latency / worked[0][0]
-                ranked.append((math.log(slowdown) + 0.05 * gap, Hint(point, slowdown, gap <= _NEAR)))
+                par = worked[0][0] * limit_us / neighbour.limit_us if gap <= _NEAR else 0.0
+                ranked.append((math.log(slowdown) + 0.05 * gap, Hint(point, slowdown, par)))
     return [hint for _, hint in sorted(ranked)]
 
 
@@ -137,7 +138,8 @@ class Search:
         self._outline: Outline = self._await(self._outlining, cancelled)
         self._engine.request_helpers(self._outline.dtypes)
         landscape = Landscape(self._outline.parts)
-        hints = _hints(landscape, self._outline.features, self._neighbours)
+        limit_us = self._outline.cost.limit_us(self._engine.info.target)
+        hints = _hints(landscape, self._outline.features, limit_us, self._neighbours)
         strategy = STRATEGIES[task.strategy](landscape, task.seed, self._engine.width, hints)
         for earlier in (self._known, self._trials):
             # Asking for more search earns a fresh measure of patience.

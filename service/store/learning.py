@@ -65,5 +65,5 @@ def neighbours(
     for row, theirs in sorted(found.values(), key=lambda each: distance(features, each[1]))[:_NEIGHBOURS]:
         timed = trials_of(row, row.platform_id).where(trials.c.status == "ok")
         if fastest := connection.execute(timed.order_by(trials.c.latency_us).limit(_TRIALS_EACH)).all():
-            nearest.append(Neighbour(theirs, [trial_of(each) for each in fastest]))
+            nearest.append(Neighbour(theirs, [trial_of(each) for each in fastest], row.profile["limit_us"]))
     return nearest

@@ -58,7 +58,7 @@ def test_the_winner_replays_from_its_trace_and_later_searches_repeat_nothing(eng
 def test_a_neighbour_supplies_the_first_candidate(engine):
     trials, _ = tune(engine, Task(SUM, trials=2, strategy="random", seed=3))
     hint = next(trial for trial in trials if trial.status == "ok")
-    neighbour = Neighbour(workload.features(function_of(SUM)), [hint])
+    neighbour = Neighbour(workload.features(function_of(SUM)), [hint], limit_us=1.0)
     (warm,), _ = tune(engine, Task(SUM, trials=1), neighbours=[neighbour])
     assert warm.candidate == hint.candidate
 

@@ -56,15 +56,24 @@ def test_the_default_finds_the_optimum_and_stops(parts):
 def test_hints_shorten_the_search():
     landscape = Landscape([part()])
     cold = search("default", landscape, 1000)
-    warm = search("default", landscape, 1000, [Hint(point, time, True) for time, point in cold.ranking[:3]])
+    warm = search("default", landscape, 1000, [Hint(point, time, par=0.5) for time, point in cold.ranking[:3]])
     assert warm.ranking[0] == cold.ranking[0]
     assert len(warm.results) <= len(cold.results) / 3
 
 
-@pytest.mark.parametrize("is_near", [False, True])
-def test_misleading_hints_do_not_cut_the_search_short(is_near):
+@pytest.mark.parametrize(("par", "is_short"), [(1.0, True), (0.8, False)])
+def test_beaten_hints_shorten_the_search_only_if_their_par_is_met(par, is_short):
+    options = [option._replace(estimate=latency([option]) or 9) for option in part()]
+    landscape = Landscape([sorted(options, key=lambda option: option.estimate)])
+    warm = search("default", landscape, 1000, [Hint((100 + place,), 1, par) for place in range(3)])
+    assert warm.ranking[0][0] == 1
+    assert (len(warm.results) <= len(search("default", landscape, 1000).results) / 3) == is_short
+
+
+@pytest.mark.parametrize("par", [0, 1])
+def test_misleading_hints_do_not_cut_the_search_short(par):
     landscape = Landscape([part()])
-    hints = [Hint((len(landscape.parts[0]) - 1 - place,), 1, is_near) for place in range(6)]
+    hints = [Hint((len(landscape.parts[0]) - 1 - place,), 1, par) for place in range(6)]
     assert search("default", landscape, 1000, hints).ranking[0][0] == 1
 
 

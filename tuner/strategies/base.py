@@ -22,8 +22,8 @@ class Hint(NamedTuple):
     point: Point
     # Its latency over that workload's best.
     slowdown: float
-    # Whether that workload is so like this one that its winner is likely to win here.
-    is_near: bool = False
+    # The latency here that would be as near the limit as that workload's winner. Zero if it is too unlike this one.
+    par: float = 0.0
 
 
 class Strategy(ABC):

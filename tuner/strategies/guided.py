@@ -14,8 +14,8 @@ from loomtune.tuner.strategies.landscape import Floats, Point, with_option
 _HINTS_TRIED, _DESCENTS = 6, 3
 # A point is worth descending from while it is within this factor of the best; more, if it has another rule.
 _CONTENDER, _RIVAL = 1.1, 1.4
-# Hints are borne out while nothing beats them by more than this.
-_BORNE_OUT = 1.015
+# Hints are borne out while nothing beats them by more than this, or once the best is this near their par.
+_BORNE_OUT, _ON_PAR = 1.015, 1.04
 # The Gaussian process: how many results it holds, the steps over which results stay alike, and their noise.
 _REMEMBERED, _REACH, _NOISE = 96, 5.0, 0.01
 # How far a failure, or a hopeless result, is taken to be from the best.
@@ -28,7 +28,8 @@ class Guided(Strategy):
     def prepare(self) -> None:
         parts = self.landscape.parts
         self._hinted = list(dict.fromkeys(hint.point for hint in self.hints))[:_HINTS_TRIED]
-        self._is_warm = any(hint.is_near for hint in self.hints[:_HINTS_TRIED])
+        self._par = min((hint.par for hint in self.hints[:_HINTS_TRIED] if hint.par), default=0.0)
+        self._is_warm = bool(self._par)
         wanted = 1 if self._is_warm else min(max(self.width, 6), 16)
         total = self.landscape.estimate((0,) * len(parts))
         starts = []
@@ -43,9 +44,12 @@ class Guided(Strategy):
 
     @property
     def _hints_hold(self) -> bool:
-        """Whether a near workload's winners are as good as anything found since."""
-        hinted = [latency for point in self._hinted if (latency := self.results.get(point))]
-        return self._is_warm and bool(hinted) and min(hinted) <= _BORNE_OUT * self.ranking[0][0]
+        """Whether a near workload foretold the result. Its winner may lose here only because the tiles fall badly."""
+        if not self._is_warm or not self.ranking:
+            return False
+        best = self.ranking[0][0]
+        hinted = min(filter(None, map(self.results.get, self._hinted)), default=math.inf)
+        return hinted <= _BORNE_OUT * best or best <= _ON_PAR * self._par
 
     @property
     def patience(self) -> int:
