@@ -49,7 +49,7 @@ def _kernel_plan(kernel: Kernel, program: Program) -> KernelPlan:
             {
                 "buffer": (*program.params, *program.workspace).index(each.buffer),
                 "element_bytes": size_of(each.buffer.dtype),
-                "extents": list(each.extents),
+                "extents": [size_of_expr(extent, program.symbols) for extent in each.extents],
                 "strides": list(each.strides),
                 "box": list(each.box),
                 "swizzle_bytes": each.swizzle_bytes,

@@ -49,7 +49,9 @@ def _never() -> bool:
     return False
 
 
-def _hints(landscape: Landscape, features: Sequence[float], limit_us: float, neighbours: Sequence[Neighbour]) -> list[Hint]:
+def _hints(
+    landscape: Landscape, features: Sequence[float], limit_us: float, neighbours: Sequence[Neighbour]
+) -> list[Hint]:
     ranked = []
     for neighbour in neighbours:
         worked = sorted((trial.latency_us, place) for place, trial in enumerate(neighbour.trials) if trial.latency_us)

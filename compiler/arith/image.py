@@ -13,7 +13,7 @@ from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.ir import ONE, ZERO, Affine, Call, Const, Expr, Var
 from loomtune.compiler.ir.build import all_of, binary, conjuncts, eq, le, lt
 from loomtune.compiler.ir.dtypes import INDEX
-from loomtune.compiler.ir.index import ceildiv, coarsen, factors_of, linear, terms_of
+from loomtune.compiler.ir.index import ceildiv, coarsen, exact_quotient, linear, terms_of
 from loomtune.compiler.ir.traverse import Rewriter, substitute
 
 
@@ -44,29 +44,6 @@ def _tightened(condition: Expr) -> Expr:
         for step, coarse, _ in coarsen(bound[0], abs(bound[1] or bound[0].coefficients[0])):
             return lt(coarse, bound[1] // step)
     return condition
-
-
-def exact_quotient(extent: Expr, divisor: Expr) -> Expr | None:
-    (terms, offset), (by, by_offset) = terms_of(extent), terms_of(divisor)
-    if extent is divisor:
-        return ONE
-    if not by:
-        return None if any(n % by_offset for n in (offset, *terms.values())) else extent // by_offset
-    # The divisor's leading term proposes a quotient, and multiplying back confirms it.
-    atom, scale = max(by.items(), key=lambda term: len(factors_of(term[0])))
-    quotient: Expr = ZERO
-    for term, factor in terms.items():
-        rest = factors_of(term)
-        for each in factors_of(atom):
-            if each not in rest:
-                break
-            rest.remove(each)
-        else:
-            part: Expr = Const(factor // scale)
-            for each in rest:
-                part = part * each
-            quotient = quotient + part
-    return quotient if quotient * divisor is extent else None
 
 
 class Image:

@@ -6,12 +6,21 @@ from collections.abc import Collection, Iterator, Sequence
 from math import gcd
 
 from loomtune.compiler.arith.digits import Access, bounds_under, dimensions, generic_subscript, is_symbol, same_walk
-from loomtune.compiler.arith.image import exact_quotient
+from loomtune.compiler.arith.image import is_size
 from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.ir import TRUE, ZERO, Affine, Buffer, Call, Const, Expr, Load, Var
-from loomtune.compiler.ir.build import all_of, conjuncts, flatten, le, lt
+from loomtune.compiler.ir.build import all_of, conjuncts, flatten, le, lt, product
 from loomtune.compiler.ir.dtypes import INDEX
-from loomtune.compiler.ir.index import Terms, as_quotient, division_of, from_terms, terms_of
+from loomtune.compiler.ir.index import (
+    Terms,
+    as_quotient,
+    division_of,
+    exact_quotient,
+    factors_of,
+    from_terms,
+    linear,
+    terms_of,
+)
 from loomtune.compiler.ir.traverse import substitute
 
 
@@ -190,11 +199,19 @@ class _Knowledge:
             self._take_symbolic_stride(from_terms(terms))
 
     def _take_symbolic_stride(self, total: Expr) -> None:
-        for var in sorted(total.variables, key=lambda var: var.serial):
-            stride = substitute(total, {var: var + 1}) - total
-            rest = total - var * stride
-            is_stride = not self._has(var) and not isinstance(stride, Const) and self._has(stride)
-            if is_stride and prove(all_of([le(0, rest), lt(rest, stride)]), [self._guard]):
-                self._atoms.add(var)
-                self._sums.append(rest)
+        """In `row * n + column`, with the column below n, the row and the column are each equal."""
+        strides: dict[Expr, Expr] = {}
+        for atom, factor in terms_of(total)[0].items():
+            sizes = [part for part in factors_of(atom) if is_size(part)]
+            digit = product(part for part in factors_of(atom) if part not in sizes)
+            strides[digit] = strides.get(digit, ZERO) + product(sizes) * factor
+        for stride in dict.fromkeys(each for each in reversed(strides.values()) if not isinstance(each, Const)):
+            counts = ((digit, exact_quotient(own, stride)) for digit, own in strides.items())
+            row = linear((digit * count, 1) for digit, count in counts if count is not None)
+            column = total - row * stride
+            if row in self._sums and column in self._sums:
+                return
+            limits = [test for test in conjuncts(self._guard) if not test.variables.isdisjoint(stride.variables)]
+            if prove(all_of([le(0, column), lt(column, stride)]), limits):
+                self._sums += [part for part in (row, column) if part not in self._sums]
                 return

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from math import gcd
 
-from loomtune.compiler.ir import FALSE, TRUE, Call, Const, Expr, Var
-from loomtune.compiler.ir.build import call, conjuncts, le, lt
+from loomtune.compiler.ir import FALSE, TRUE, Affine, Call, Const, Expr, Var
+from loomtune.compiler.ir.build import all_of, call, conjuncts, le, lt
 from loomtune.compiler.ir.dtypes import INDEX
-from loomtune.compiler.ir.index import Terms, terms_of
+from loomtune.compiler.ir.index import Terms, count_of, terms_of
 
 # `offset + sum(terms) >= 0`.
 _Constraint = tuple[Terms, int]
@@ -36,7 +36,27 @@ def prove(condition: Expr, facts: Iterable[Expr] = ()) -> bool:
         return prove(le(left, right), known) and prove(le(right, left), known)
     if condition.op != "lt":
         return False
+    orderings = (
+        fact.args for fact in known if isinstance(fact, Call) and fact.op == "lt" and fact.args[0].dtype == INDEX
+    )
+    if any((left - right - small + large).high <= 0 for small, large in orderings):
+        return True
     return _contradict([*known, call("not", condition)]) or _by_multiplying_out(left - right, known)
+
+
+def unproved(condition: Expr) -> Expr:
+    """Without the conjuncts that always hold. Bounds alone settle those with constant extents."""
+    tests = conjuncts(condition)
+    kept = [test for test in tests if all(var.extent is not None for var in test.variables) or not prove(test)]
+    return all_of(kept) if len(kept) < len(tests) else condition
+
+
+def is_natural(index: Expr) -> bool:
+    """Whether it is never negative. Sums, products and quotients of naturals need no elimination."""
+    terms, offset = terms_of(index)
+    is_built_up = isinstance(index, Affine) and min(offset, *terms.values()) >= 0
+    is_built_up |= isinstance(index, Call) and index.op in ("mul", "floordiv")
+    return index.low >= 0 or (is_built_up and all(map(is_natural, index.args))) or prove(le(0, index))
 
 
 def _by_multiplying_out(gap: Expr, known: list[Expr]) -> bool:
@@ -66,8 +86,8 @@ def _at_most(small: Expr, large: Expr, margin: int = 0) -> _Constraint:
 def _definition(atom: Expr) -> Iterator[_Constraint]:
     yield {atom: 1}, -atom.low
     yield {atom: -1}, atom.high
-    if isinstance(atom, Var) and atom.extent is not None and not isinstance(atom.extent, Const):
-        yield _at_most(atom, atom.extent, 1)
+    if (count := count_of(atom)) is not None and not isinstance(count, Const):
+        yield _at_most(atom, count, 1)
     if not isinstance(atom, Call) or len(atom.args) != 2:
         return
     left, right = atom.args

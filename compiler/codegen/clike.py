@@ -222,6 +222,9 @@ class CLikePrinter:
 
     def _sum(self, total: Affine) -> str:
         terms = list(zip(total.args, total.coefficients, strict=True))
+        if self.program.symbols:
+            # Terms are in order of age, which for those of sizes alone depends on what was built before.
+            terms.sort(key=lambda term: term[0].variables.issubset(self.program.symbols))
         reach = abs(total.offset) + sum(abs(factor) * max(-atom.low, atom.high, 1) for atom, factor in terms)
         widen = "" if _fits_int(0, reach) else "(long long)"
         texts = [f"{widen}{self.expr(atom)}{'' if factor == 1 else f' * {factor}'}" for atom, factor in terms]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -137,4 +138,7 @@ def _launch(
         if all(memories[buffer].values is not None for memories in pes)
     }
     body = translate(kernel, sizes, {*pes[0], *shared}, constant)
-    Launch(kernel, grid, body, pes, shared, target, random).run()
+    maps = [
+        replace(each, extents=tuple(Const(_evaluate(n, sizes)) for n in each.extents)) for each in kernel.tensor_maps
+    ]
+    Launch(replace(kernel, tensor_maps=tuple(maps)), grid, body, pes, shared, target, random).run()

@@ -86,9 +86,10 @@ def _box(
     require(layout.swizzle_bytes in (0, 32, 64, 128), f"there is no swizzle of {layout.swizzle_bytes} bytes")
     if any(size % 16 for size in (box[0] * width, corner[0] * width, *layout.strides)):
         raise EmulationError(Problem.MISALIGNED, f"the rows of a box of {layout.buffer.name} are not in 16-byte units")
+    require(all(extent.low > 0 for extent in layout.extents), "a tensor map cannot be empty")
     check_aligned(pointer, 128)
     coordinates = np.indices(box[::-1]).reshape(len(box), -1)[::-1] + np.array(corner)[:, None]
-    exists = ((coordinates >= 0) & (coordinates < np.array(layout.extents)[:, None])).all(axis=0)
+    exists = ((coordinates >= 0) & (coordinates < np.array([[extent.low] for extent in layout.extents]))).all(axis=0)
     places = np.array([width, *layout.strides]) @ coordinates // width
     addresses = swizzled(tile.offset + (start + np.arange(len(places))) * width, layout.swizzle_bytes)
     return tensor, (addresses - tile.offset) // width, places, exists

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
 from math import gcd, lcm
 
 from loomtune.compiler.ir.dtypes import INDEX
-from loomtune.compiler.ir.expr import ZERO, Affine, Call, Const, Expr, Var
+from loomtune.compiler.ir.expr import ONE, ZERO, Affine, Call, Const, Expr, Var
 
 Terms = dict[Expr, int]
 
@@ -78,7 +78,11 @@ def as_quotient(index: Expr) -> tuple[Expr, int] | None:
 def _join_digits(kept: list[tuple[Expr, int]], offset: int) -> Expr | None:
     """(x // c) * c + x % c is x, and (x // c % d) * c + x % c is x % (c * d)."""
     for atom, factor in kept:
-        if not isinstance(atom, Call) or abs(factor) == 1:
+        if not isinstance(atom, Call):
+            continue
+        if not isinstance(atom.args[-1], Const) and (joined := _join_symbolic(atom, factor, kept, offset)) is not None:
+            return joined
+        if abs(factor) == 1:
             continue
         upper = division_of(atom, "floormod")
         quotient = as_quotient(upper[0] if upper else atom)
@@ -92,6 +96,19 @@ def _join_digits(kept: list[tuple[Expr, int]], offset: int) -> Expr | None:
             whole = floormod(dividend, Const(divisor * upper[1])) if upper else dividend
             if atom not in terms_of(whole)[0]:
                 return linear([*kept, (atom, -factor), (remainder, -scale), (whole, scale)], offset)
+    return None
+
+
+def _join_symbolic(atom: Call, factor: int, kept: list[tuple[Expr, int]], offset: int) -> Expr | None:
+    """(x // n) * n + x % n is x, also where both terms have further factors. Dividing by zero has no right answer."""
+    present = dict(kept)
+    for place, remainder in enumerate(parts := factors_of(atom)):
+        if isinstance(remainder, Call) and remainder.op == "floormod" and not isinstance(remainder.args[1], Const):
+            dividend, divisor = remainder.args
+            scale = reduce(multiply, parts[:place] + parts[place + 1 :], ONE * factor)
+            upper = multiply(multiply(floordiv(dividend, divisor), divisor), scale)
+            if all(present.get(term) == weight for term, weight in terms_of(upper)[0].items()):
+                return linear([*kept, (atom, -factor), (upper, -1), (multiply(dividend, scale), 1)], offset)
     return None
 
 
@@ -114,7 +131,11 @@ def factors_of(atom: Expr) -> list[Expr]:
 
 
 def _product(left: Expr, right: Expr) -> Expr:
-    result, *rest = sorted([*factors_of(left), *factors_of(right)], key=lambda factor: factor.serial)
+    # What depends only on symbolic sizes outlives a kernel, so its own age would differ from one build to the next.
+    result, *rest = sorted(
+        [*factors_of(left), *factors_of(right)],
+        key=lambda factor: (max((var.serial for var in factor.variables), default=0), factor.serial),
+    )
     for factor in rest:
         corners = [x * y for x in (result.low, result.high) for y in (factor.low, factor.high)]
         result = Call("mul", (result, factor), INDEX, (min(corners), max(corners)))
@@ -183,10 +204,46 @@ def _divide_symbolic(index: Expr, by: Expr) -> tuple[Expr, Expr]:
         return ZERO, index
     largest, widest = max(abs(index.low), abs(index.high)), max(abs(by.low), abs(by.high), 1)
     natural = index.low >= 0 and by.low >= 0
+    if natural and (whole := count_of(index)) and (quotient := exact_quotient(whole, by)):
+        largest = min(largest, max(quotient.high - 1, 0))
     return (
         Call("floordiv", (index, by), INDEX, (0 if natural else -largest, largest)),
         Call("floormod", (index, by), INDEX, (0 if by.low >= 0 else 1 - widest, widest - 1)),
     )
+
+
+def exact_quotient(extent: Expr, divisor: Expr) -> Expr | None:
+    (terms, offset), (by, by_offset) = terms_of(extent), terms_of(divisor)
+    if extent is divisor:
+        return ONE
+    if not by:
+        return None if any(n % by_offset for n in (offset, *terms.values())) else extent // by_offset
+    # The divisor's leading term proposes a quotient, and multiplying back confirms it.
+    atom, scale = max(by.items(), key=lambda term: len(factors_of(term[0])))
+    quotient: Expr = ZERO
+    for term, factor in terms.items():
+        rest = factors_of(term)
+        for each in factors_of(atom):
+            if each not in rest:
+                break
+            rest.remove(each)
+        else:
+            part: Expr = Const(factor // scale)
+            for each in rest:
+                part = part * each
+            quotient = quotient + part
+    return quotient if quotient * divisor is extent else None
+
+
+def count_of(digit: Expr) -> Expr | None:
+    """How many values there are of a loop's variable, or of a digit of one that was fused from several."""
+    if isinstance(digit, Var):
+        return digit.extent
+    if not isinstance(digit, Call) or digit.op not in ("floordiv", "floormod") or digit.args[1].low < 0:
+        return None
+    whole = count_of(digit.args[0])
+    quotient = whole and exact_quotient(whole, digit.args[1])
+    return quotient and (quotient if digit.op == "floordiv" else digit.args[1])
 
 
 def ceildiv(index: Expr, by: Expr | int) -> Expr:

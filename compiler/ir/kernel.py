@@ -20,7 +20,8 @@ class TensorMap:
     """A descriptor for the copy engine, encoded on the host and passed by value. Dimensions run innermost first."""
 
     buffer: Buffer
-    extents: tuple[int, ...]
+    # At least 1, whatever the symbolic sizes.
+    extents: tuple[Expr, ...]
     # In bytes, for each dimension but the innermost.
     strides: tuple[int, ...]
     box: tuple[int, ...]

@@ -49,7 +49,7 @@ def gpu_kernel(body: Stmt, sites: Sites, context: Context, name: str) -> Kernel:
     # From here on the body is one thread's, over flat buffers.
     body = ThreadProgram(launch, sites, homes, allreducer, tail, emitters).build(body)
     body = swizzle_accesses(insert_barriers(body, launch, instructions.rings), instructions.tiles)
-    body = vectorize(body, target.vector_bytes, target.capability >= 80)
+    body = vectorize(body, target.vector_bytes, target.capability >= 80, _row_lengths(context.function))
     body = instructions.add_fences(body)
     resident = hints.get("resident_blocks")
     resident = resident if isinstance(resident, int) and 0 < resident <= 32 else 0
@@ -73,6 +73,11 @@ def gpu_kernel(body: Stmt, sites: Sites, context: Context, name: str) -> Kernel:
         resident,
         overlaps_previous=bool(hints.get("overlap_launch")) and target.capability >= 90,
     )
+
+
+def _row_lengths(function: Function) -> list[Var]:
+    lengths = [buffer.shape[-1] for buffer in (*function.params, *function.temporaries) if buffer.shape[1:]]
+    return [symbol for symbol in function.symbols if symbol in lengths]
 
 
 def _without(op: str, stmt: Stmt) -> Stmt:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 
+from loomtune.compiler.arith.region import for_all
 from loomtune.compiler.ir import TRUE, Block, Call, Const, Evaluate, Expr, For, If, Let, Load, Stmt, Store, Var
 from loomtune.compiler.ir.build import all_of, call, conjuncts, with_args
 from loomtune.compiler.ir.dtypes import INDEX, POINTER
 from loomtune.compiler.ir.stmt import NOTHING, SERIAL, UNROLLED, VECTORIZED, seq, when
 from loomtune.compiler.ir.traverse import children, expressions, loads, map_children, nodes, walk
-from loomtune.compiler.lower.vectorize import evaluated_when, for_all
+from loomtune.compiler.lower.vectorize import evaluated_when
 
 # Larger arrays cannot stay in registers anyway.
 _MOST_REGISTERS = 512

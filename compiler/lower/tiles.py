@@ -6,11 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from math import gcd
 from typing import NamedTuple
 
+from loomtune.compiler.arith.image import is_size
+from loomtune.compiler.arith.prove import is_natural
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import TRUE, ZERO, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
-from loomtune.compiler.ir.build import call, conjuncts
+from loomtune.compiler.ir import ONE, TRUE, ZERO, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
+from loomtune.compiler.ir.build import call, conjuncts, lt
 from loomtune.compiler.ir.dtypes import INDEX, size_of
-from loomtune.compiler.ir.index import alignment, from_terms, split_multiples, terms_of
+from loomtune.compiler.ir.index import alignment, ceildiv, from_terms, split_multiples, terms_of
 from loomtune.compiler.ir.kernel import TensorMap
 from loomtune.compiler.ir.stmt import BOUND
 from loomtune.compiler.ir.traverse import Rewriter, map_children, substitute
@@ -109,49 +111,65 @@ class BoxCopy:
         rest = from_terms(terms, constant)
         if strides[0] != 1 or strides[1] <= 0 or rest.has_load or not rest.variables.isdisjoint(axes):
             raise refuse(self.loop, f"its loops must walk rows and contiguous columns of {self.far.buffer.name}")
-        if not isinstance(storage.size, Const) or any(var.extent is None for var in rest.variables):
-            raise refuse(self.loop, f"the size of {self.far.buffer.name} must be constant")
         edges = [self._edge(axis) for axis in axes]
         others = [limit for limit in self._limits if limit.variables.isdisjoint(axes)]
         if len(others) + sum(edge is not None for edge in edges) != len(self._limits) or (others and self.is_load):
             raise refuse(self.loop, "its condition must be one upper limit on the rows and one on the columns")
+        start = self.far.args[-1] - self.column
+        if edges[0] is None and rest.high >= 2**30 and start.variables.isdisjoint(axes):
+            # No one coordinate can hold the whole offset.
+            edges[0] = start, self.far.buffer.shape[-1]
         for edge, stride in zip(edges, strides, strict=True):
             rest -= edge[0] * stride if edge else ZERO
         # Without a limit, any split of the offset into coordinates names the same elements.
         if edges[1] is None:
             start, rest = split_multiples(rest, strides[1])
-            edges[1] = start, start.high + self.row.high + 1
+            edges[1] = start, _reach(start + self.row, strides[1], storage)
         if edges[0] is None:
-            edges[0], rest = (rest, rest.high + self.column.high + 1), ZERO
+            edges[0], rest = (rest, _reach(rest + self.column, 1, storage)), ZERO
         # Bounds can be loose, but a coordinate that is one of the buffer's own subscripts stays within its extent.
-        known = {index: extent.high for index, extent in zip(self.far.args, self.far.buffer.shape, strict=True)}
+        known = dict(zip(self.far.args, self.far.buffer.shape, strict=True))
         dimensions = [
-            (edge[0], min(edge[1], known.get(edge[0] + axis, edge[1])), stride)
+            (edge[0], call("min", edge[1], known.get(edge[0] + axis, edge[1])), stride)
             for edge, axis, stride in zip(edges, axes, strides, strict=True)
             if edge
         ]
         if rest is not ZERO:
-            dimensions.append((rest // alignment(rest), rest.high // alignment(rest) + 1, alignment(rest)))
+            step = alignment(rest)
+            dimensions.append((rest // step, _reach(rest // step, step, storage), step))
         coordinates, extents, steps = zip(*dimensions, strict=True)
         if any(step * size % 16 for step in steps[1:]) or alignment(coordinates[0]) * size % 16:
             raise refuse(self.loop, f"the rows of {self.far.buffer.name} must start at multiples of 16 bytes")
-        if min(each.low for each in coordinates) < 0 or max(extents) >= 2**31 or rows > _MOST_BOX_ROWS:
+        if not all(map(is_natural, coordinates)) or max(each.low for each in extents) >= 2**31 or rows > _MOST_BOX_ROWS:
             raise refuse(self.loop, "its box or its coordinates are out of the copy engine's range")
-        box = (tile.width, rows, 1)[: len(extents)]
-        tensor_map = TensorMap(storage, extents, tuple(step * size for step in steps[1:]), box, tile.swizzle_bytes)
-        return tensor_map, list(coordinates), others
+        if not isinstance(extents[0], Const):
+            raise refuse(self.loop, f"the rows of {self.far.buffer.name} must have a constant length")
+        box, nonzero = (tile.width, rows, 1)[: len(extents)], tuple(call("max", extent, ONE) for extent in extents)
+        # Coordinates have 32 bits, and a map cannot be empty, so a box beyond a symbolic edge moves to the map's own.
+        corner = [
+            at if isinstance(extent, Const) and at.high < 2**31 else call("select", lt(at, extent), at, end)
+            for at, extent, end in zip(coordinates, extents, nonzero, strict=True)
+        ]
+        tensor_map = TensorMap(storage, nonzero, tuple(step * size for step in steps[1:]), box, tile.swizzle_bytes)
+        return tensor_map, corner, others
 
-    def _edge(self, axis: Var) -> tuple[Expr, int] | None:
+    def _edge(self, axis: Var) -> tuple[Expr, Expr] | None:
         for limit in self._limits:
             if isinstance(limit, Call) and limit.op == "lt" and limit.args[0].dtype == INDEX:
-                start = limit.args[0] - axis
+                sizes = from_terms({atom: n for atom, n in terms_of(limit.args[0])[0].items() if is_size(atom)})
+                start = limit.args[0] - sizes - axis
                 if (
                     axis in limit.variables
                     and start.variables.isdisjoint((self.row, self.column))
                     and not start.has_load
                 ):
-                    return start - min(start.low, 0), limit.args[1].low - min(start.low, 0)
+                    return start - min(start.low, 0), limit.args[1] - sizes - min(start.low, 0)
         return None
+
+
+def _reach(coordinate: Expr, stride: int, storage: Buffer) -> Expr:
+    """An extent that the coordinate stays below."""
+    return Const(coordinate.high + 1) if coordinate.high < 2**31 else ceildiv(storage.size, stride)
 
 
 def check_walk(loop: For, offset: Expr, tile: Tile, row: Var, column: Var) -> Expr:

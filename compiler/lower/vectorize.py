@@ -7,11 +7,12 @@ for lane in vectorized(4):          copy(inputs, x[i], 4)
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from math import gcd
 from typing import NamedTuple
 
 from loomtune.compiler.arith.digits import depends_only_on
+from loomtune.compiler.arith.region import for_all
 from loomtune.compiler.ir import (
     NOTHING,
     TRUE,
@@ -21,6 +22,7 @@ from loomtune.compiler.ir import (
     Buffer,
     Call,
     Const,
+    Evaluate,
     Expr,
     For,
     Let,
@@ -31,7 +33,7 @@ from loomtune.compiler.ir import (
 )
 from loomtune.compiler.ir.build import address, all_of, call, conjuncts, is_negative, lt
 from loomtune.compiler.ir.dtypes import HALVES, INDEX, size_of
-from loomtune.compiler.ir.index import alignment, coarsen, division_of, from_terms, terms_of
+from loomtune.compiler.ir.index import alignment, coarsen, division_of, from_terms, split_multiples, terms_of
 from loomtune.compiler.ir.intrinsics import INTRINSICS
 from loomtune.compiler.ir.stmt import UNROLLED, VECTORIZED, nest, perform, seq, statements, when
 from loomtune.compiler.ir.traverse import (
@@ -43,7 +45,9 @@ from loomtune.compiler.ir.traverse import (
     operands,
     rewrite,
     substitute,
+    walk,
 )
+from loomtune.compiler.lower.sites import touches
 
 _MOST_LANES = 128
 
@@ -61,20 +65,55 @@ class Run(NamedTuple):
         return gcd(alignment(self.start), self.length, max(most_bytes // size_of(self.buffer.dtype), 1))
 
 
-def vectorize(stmt: Stmt, most_bytes: int, may_defer: bool) -> Stmt:
+def vectorize(stmt: Stmt, most_bytes: int, may_defer: bool, row_lengths: Collection[Var] = ()) -> Stmt:
+    """`row_lengths` are symbolic sizes. Rows are aligned only for some of their values, which the kernel tests for."""
+
+    def within(inner: Stmt) -> Stmt:
+        return vectorize(inner, most_bytes, may_defer, row_lengths)
+
     if isinstance(stmt, Block):
         return stmt
     if not isinstance(stmt, For) or stmt.kind != VECTORIZED:
-        return map_children(stmt, lambda child: vectorize(child, most_bytes, may_defer))
+        return map_children(stmt, within)
     variables, body = [stmt.var], stmt.body
     while isinstance(body, For) and body.kind == UNROLLED:
         variables.append(body.var)
         body = body.body
     if not all(isinstance(var.extent, Const) and 0 < var.extent.low <= _MOST_LANES for var in variables):
-        return For(stmt.var, vectorize(stmt.body, most_bytes, may_defer))
+        return For(stmt.var, within(stmt.body))
     if not isinstance(body, Block) or not all(isinstance(each, Store | Let) for each in statements(body.body)):
-        return For(stmt.var, vectorize(stmt.body, most_bytes, may_defer), UNROLLED)
-    return _Vectorizer(variables, most_bytes, may_defer and stmt.annotations.get("tensorize") == "cp.async").leaf(body)
+        return For(stmt.var, within(stmt.body), UNROLLED)
+    vectorizer = _Vectorizer(variables, most_bytes, may_defer and stmt.annotations.get("tensorize") == "cp.async")
+    general, step = vectorizer.leaf(body), gcd(stmt.extent.low, most_bytes)
+    mentioned = {var for load, _ in touches(body) for var in load.variables}
+    if step == 1 or not (lengths := [var for var in row_lengths if var in mentioned]):
+        return general
+    aligned = vectorizer.leaf(_in_whole_vectors(body, lengths, step))
+    if _wide_accesses(aligned) <= _wide_accesses(general):
+        return general
+    plain = nest(variables, when(body.guard, body.body), UNROLLED)
+    return Block(body.name, (), when(all_of(lt(length % step, 1) for length in lengths), aligned, plain))
+
+
+def _in_whole_vectors(block: Block, lengths: Sequence[Var], step: int) -> Block:
+    """The block where the lengths are multiples of the step, so that a vector lies within one row."""
+
+    def divided(node: Expr) -> Expr:
+        if isinstance(node, Call) and node.op in ("floordiv", "floormod") and node.dtype == INDEX:
+            (vector, lane), (count, rest) = (split_multiples(arg, step) for arg in node.args)
+            if rest is ZERO and count.low >= 0 and 0 <= lane.low <= lane.high < step:
+                return vector // count if node.op == "floordiv" else vector % count * step + lane
+        return node
+
+    whole = Rewriter({length: length // step * step for length in lengths}).stmt(block)
+    result = Rewriter(on_load=lambda load: Load(load.buffer, (rewrite(load.args[0], divided),))).stmt(whole)
+    assert isinstance(result, Block)
+    return result
+
+
+def _wide_accesses(stmt: Stmt) -> int:
+    copies = (each for each in walk(stmt) if isinstance(each, Evaluate))
+    return sum(load.buffer.scope == "global" for each in copies for load in loads(each.value))
 
 
 def without_lanes(condition: Expr, lanes: list[Var]) -> Expr:
@@ -91,18 +130,6 @@ def without_lanes(condition: Expr, lanes: list[Var]) -> Expr:
         return test
 
     return condition if condition.variables.isdisjoint(lanes) else rewrite(condition, change)
-
-
-def for_all(conditions: list[Expr], variables: list[Var]) -> Expr | None:
-    """A condition without the variables under which these hold for all their values."""
-    found = []
-    for condition in (each for each in conditions if each is not TRUE):
-        if not isinstance(condition, Call) or condition.op != "lt" or condition.args[0].dtype != INDEX:
-            return None
-        gap = condition.args[0] - condition.args[1]
-        moving = from_terms({atom: n for atom, n in terms_of(gap)[0].items() if depends_only_on(atom, variables)})
-        found.append(is_negative(gap - moving + moving.high))
-    return all_of(found) if all(each.variables.isdisjoint(variables) for each in found) else None
 
 
 def run_of(load: Load, lanes: list[Var]) -> Run | None:

@@ -5,10 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from loomtune.compiler.arith.digits import depends_only_on
+from loomtune.compiler.arith.image import is_size
 from loomtune.compiler.arith.prove import prove
+from loomtune.compiler.arith.region import for_all
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import (
+    FALSE,
     NOTHING,
+    ONE,
     TRUE,
     ZERO,
     Axis,
@@ -25,11 +30,10 @@ from loomtune.compiler.ir import (
 )
 from loomtune.compiler.ir.build import all_of, call, cast, conjuncts, lt, product, unflatten
 from loomtune.compiler.ir.dtypes import FLOATS, HALVES, INDEX, lowest
-from loomtune.compiler.ir.index import terms_of
 from loomtune.compiler.ir.products import as_product, unwidened
 from loomtune.compiler.ir.reducers import SUM, Reduction
 from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, nest, seq
-from loomtune.compiler.ir.traverse import substitute
+from loomtune.compiler.ir.traverse import is_safe_anywhere, rewrite, substitute
 from loomtune.compiler.schedule.blocks import domain, require_pure
 from loomtune.compiler.schedule.fusion import is_shifted_exponential, moving_axes, operands_of, renamed, whole_reduction
 from loomtune.compiler.schedule.handles import BlockHandle, BlockRef
@@ -98,7 +102,7 @@ def _unscaled(score: Expr) -> tuple[Expr, float]:
     return score, 1.0
 
 
-def _last_unmasked(score: Expr, row: Var, column: Var) -> int | None:
+def _last_unmasked(score: Expr, row: Var, column: Var) -> Expr | None:
     """For a causal mask, how far beyond its own number a row sees."""
     if not isinstance(score, Call) or score.op not in _CHOICES:
         return None
@@ -106,9 +110,25 @@ def _last_unmasked(score: Expr, row: Var, column: Var) -> int | None:
         is_masking = isinstance(fill, Const) and fill.value < _SURELY_MASKED
         for test in conjuncts(seen) if is_masking else ():
             is_ordering = isinstance(test, Call) and test.op == "lt" and test.args[0].dtype == INDEX
-            if is_ordering and terms_of(test.args[0])[0] == {column: 1, row: -1} and test.args[1].low > 0:
-                return test.args[1].low - 1 if len(conjuncts(seen)) == 1 else None
+            if is_ordering and is_size(reach := column - row - test.args[0] + test.args[1] - 1):
+                return reach if len(conjuncts(seen)) == 1 else None
     return None
+
+
+def _unmasked(score: Expr) -> tuple[Expr, list[Expr]]:
+    """The score where no mask by position applies, and the conditions for that."""
+    tests: list[Expr] = []
+
+    def strip(node: Expr) -> Expr:
+        if isinstance(node, Call) and node.op in _CHOICES and not node.args[0].has_load:
+            condition, one, other = node.args
+            for seen, kept, fill in ((condition, one, other), (call("not", condition), other, one)):
+                if isinstance(fill, Const) and fill.value < _SURELY_MASKED:
+                    tests.extend(conjuncts(seen))
+                    return kept
+        return node
+
+    return rewrite(score, strip), tests
 
 
 @primitive()
@@ -172,10 +192,9 @@ def stream_softmax(sch: State, block: BlockRef, rows: int, columns: int) -> list
         or limits != conjuncts(lt(column, length))
     ):
         raise RefusalError(f"{weights} is not a softmax along the depth of {mix}")
-    if top.init != (Const(lowest(top.targets[0].dtype), top.targets[0].dtype),) or not inside.variables <= {
-        row,
-        column,
-    }:
+    if top.init != (Const(lowest(top.targets[0].dtype), top.targets[0].dtype),) or not depends_only_on(
+        inside, (row, column)
+    ):
         raise RefusalError(f"{topping} must start from the lowest finite value")
     gone, root = [topping, summing, weights], sch.function.body
     for leaf in gone:
@@ -201,20 +220,21 @@ def stream_softmax(sch: State, block: BlockRef, rows: int, columns: int) -> list
     reach = _last_unmasked(score, row, column)
     score, scale = _unscaled(_in_float32(score))
     score = call("if_then_else", inside, score, Const(-math.inf, "float32"))
+    plain, tests = _unmasked(score)
     batch, band = Var("batch", batches), Var("band", height // rows)
     first_row = band * rows
-    tiles = (
-        depth // columns
-        if reach is None
-        else call("min", depth // columns, (first_row + (rows - 1 + reach)) // columns + 1)
-    )
+    tiles = depth // columns
+    if reach is not None:
+        seen = (first_row + (rows - 1 + reach)) // columns + 1
+        # A row that sees nothing has equal scores, so it weights every column alike.
+        tiles = call("min", tiles, call("select", lt(first_row + reach, 0), tiles, call("max", seen, ONE)))
     tile, names, name = Var("tile", tiles), [], mix.block.name
     peak, previous, scaling, sums, terms = added = [
         Buffer(sch.new_buffer_name(f"{name}_{label}"), (batches, height, *extra), "float32", "local")
         for label, extra in (("peak", ()), ("previous", ()), ("scaling", ()), ("sum", ()), ("term", (depth,)))
     ]
 
-    def step(label: str, others: str, make: Callable[..., Stmt], is_reducing: bool = False) -> Stmt:
+    def step(label: str, others: str, make: Callable[..., Stmt], is_reducing: bool = False, guard: Expr = TRUE) -> Stmt:
         """A block over this band's rows, and over the result's columns (`d`) or this tile's (`j`) as asked."""
         spans: Sequence[tuple[str, Expr, Expr, Expr]] = [("i", first_row, Const(rows), height)] + [
             ("d", ZERO, width, width) if letter == "d" else ("j", tile * columns, Const(columns), depth)
@@ -226,10 +246,22 @@ def stream_softmax(sch: State, block: BlockRef, rows: int, columns: int) -> list
             for (letter, start, _, whole), loop in zip(spans, loops, strict=True)
         ]
         names.append(sch.new_block_name(f"{name}_{label}") if label else name)
-        return nest(loops, Block(names[-1], tuple(own), make(*(axis.var for axis in own))))
+        return nest(loops, Block(names[-1], tuple(own), make(*(axis.var for axis in own)), guard=guard))
 
-    def scored(*at: Var) -> Expr:
-        return substitute(score, dict(zip((which, row, column), at, strict=True)))
+    def scored(*at: Expr, value: Expr | None = None) -> Expr:
+        return substitute(value or score, dict(zip((which, row, column), at, strict=True)))
+
+    # Most tiles meet no mask, so only the others pay for testing each score.
+    corner = Var("i", rows), Var("j", columns)
+    spanned = [scored(batch, first_row + corner[0], tile * columns + corner[1], value=test) for test in tests]
+    masking = []
+    if tests and is_safe_anywhere(plain) and (is_clear := for_all(spanned, corner)) not in (None, FALSE):
+        added.append(kept := Buffer(sch.new_buffer_name(f"{name}_score"), terms.shape, "float32", "local"))
+        masking = [
+            step("score", "j", lambda *at: Store(kept[at], scored(*at, value=plain))),
+            step("mask", "j", lambda *at: Store(kept[at], scored(*at)), guard=call("not", is_clear)),
+        ]
+        score = kept[which, row, column]
 
     def decayed(gap: Expr) -> Expr:
         return call("exp2_flush", gap * (scale * math.log2(math.e)))
@@ -247,6 +279,7 @@ def stream_softmax(sch: State, block: BlockRef, rows: int, columns: int) -> list
         step("init", "d", lambda *at: Store(total[at], Const(0, "float32"))),
     ]
     each = [
+        *masking,
         step("previous", "", lambda *at: Store(previous[at], peak[at])),
         step("peak", "j", lambda *at: update(peak, at[:2], "max", scored(*at)), True),
         step("scaling", "", lambda *at: Store(scaling[at], decayed(previous[at] - peak[at]))),
@@ -257,7 +290,12 @@ def stream_softmax(sch: State, block: BlockRef, rows: int, columns: int) -> list
         step("rescale", "d", lambda *at: update(total, at, "mul", scaling[at[:2]])),
         step("", "dj", weighted, True),
     ]
-    finish = step("normalise", "d", lambda *at: update(total, at, "mul", Const(1, "float32") / sums[at[:2]]))
+
+    def normalised(*at: Var) -> Stmt:
+        one = Const(1, "float32")
+        return update(total, at, "mul", call("select", lt(0, length), one / sums[at[:2]], one))
+
+    finish = step("normalise", "d", normalised)
     streamed = nest([batch, band], seq([*start, For(tile, seq(each)), finish]))
     removed = [buffer for leaf in (topping, summing) for buffer in leaf.writes]
     sch.commit(edited((own_nest(mix.path), streamed), *((leaf.path, NOTHING) for leaf in gone)), added, removed)

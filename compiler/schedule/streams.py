@@ -7,7 +7,7 @@ from loomtune.compiler.arith.image import extent_of, is_size
 from loomtune.compiler.arith.independence import repeats_walk
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import TRUE, ZERO, Axis, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
-from loomtune.compiler.ir.build import conjuncts, flatten
+from loomtune.compiler.ir.build import call, conjuncts, flatten
 from loomtune.compiler.ir.index import ceildiv, terms_of
 from loomtune.compiler.ir.stmt import BOUND, REDUCE, SERIAL, SPATIAL, seq
 from loomtune.compiler.ir.traverse import Rewriter, fresh_copies, is_safe_anywhere, substitute
@@ -179,16 +179,15 @@ def persist(sch: State, loop: LoopHandle, blocks: int) -> list[LoopHandle]:
         for tile in 500: f(tile)    ->    for b in blockIdx.x(132): for w in (631 - b) // 132: f(w * 132 + b)
 
     Blocks then work on neighbouring tiles at the same time, so the order of the tiles decides what stays in L2.
-    Refuses a loop that is not serial, of symbolic extent or whose iterations depend on each other, and what `bind`
-    refuses.
+    Refuses a loop that is not serial or whose iterations depend on each other, and what `bind` refuses.
     """
     path, old = sch.find_loop(loop)
-    if old.kind != SERIAL or old.annotations or not isinstance(old.extent, Const) or blocks < 1:
-        raise RefusalError(f"loop {old.var} must be serial, bare and of constant extent, and there must be a block")
+    if old.kind != SERIAL or old.annotations or not is_size(old.extent) or blocks < 1:
+        raise RefusalError(f"loop {old.var} must be serial, bare and of fixed extent, and there must be a block")
     bind(sch, loop, "blockIdx.x")
     require_any_order(sch.function, sch.find_loop(loop)[0], old.var)
-    count = max(min(blocks, old.extent.low), 1)
-    block = loop_variable(f"{old.var.name}_block", count)
+    count = max(min(blocks, old.extent.high), 1)
+    block = loop_variable(f"{old.var.name}_block", call("min", old.extent, Const(count)))
     wave = loop_variable(f"{old.var.name}_wave", ceildiv(old.extent - block, count))
     body = rebound(old.body, {old.var: wave * count + block})
     sch.commit(replaced(path, For(block, For(wave, body), BOUND, "blockIdx.x")))

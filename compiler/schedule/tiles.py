@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from loomtune.compiler.arith.image import Image, extent_of, solve, within
+from loomtune.compiler.arith.prove import unproved
 from loomtune.compiler.arith.region import Range, hull, span
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import ONE, TRUE, Axis, Block, Call, Expr, Stmt, Var
@@ -64,7 +65,7 @@ def covering(uses: Sequence[Use], shape: Sequence[Expr], keep_units: bool) -> Ti
         [test for test in conjuncts(guard) if test.variables.isdisjoint(inner)] for _, guard, inner in uses
     )
     needed = [test for test in first if all(test in tests for tests in others)]
-    return Tile(loops, values, both(*needed, *map(within, values, shape)))
+    return Tile(loops, values, unproved(both(*needed, *map(within, values, shape))))
 
 
 def exactly(indices: Sequence[Expr], guard: Expr, inner: Collection[Var], keep_units: bool) -> Tile:

@@ -11,6 +11,7 @@ from loomtune.service.export.launcher.checks import LARGEST_SYMBOL
 from loomtune.service.export.request import HEADER_MARK, c_name
 from loomtune.service.export.variants import Drafts, comment, spelled, summary
 from loomtune.tuner import nvshmem, toolchain
+from loomtune.tuner.runtime.cuda import LARGEST_MAP_EXTENT
 from loomtune.tuner.runtime.plan import KernelPlan, Plan, Size
 
 # C has no portable half-precision types, so those are passed as untyped memory.
@@ -156,7 +157,7 @@ class Launcher:
             lengths=_listed(lengths),
             param_count=len(params),
             largest_symbol=LARGEST_SYMBOL,
-            allocate=self._filled("cuda.cu" if self._is_gpu else "cpu.c"),
+            allocate=self._filled("cuda.cu" if self._is_gpu else "cpu.c", largest_map_extent=LARGEST_MAP_EXTENT),
         )
 
     def _variant(self, number: int, plan: Plan) -> str:
@@ -192,7 +193,7 @@ class Launcher:
             swizzle = f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES.get(each['swizzle_bytes'], 'NONE')}"
             lines += [
                 f"alignas(128) CUtensorMap map{at};",
-                f"const cuuint64_t extents{at}[] = {{{_listed(each['extents'])}}};",
+                f"const int64_t extents{at}[] = {{{_listed(map(self._size, each['extents']))}}};",
                 f"const cuuint64_t strides{at}[] = {{{_listed(each['strides'] or [0])}}};",
                 f"const cuuint32_t box{at}[] = {{{_listed(each['box'])}}};",
                 f"TRY(encode_map(&map{at}, buffers[{each['buffer']}], {kind}, {len(each['box'])},",

@@ -3,7 +3,9 @@
 import numpy as np
 
 from loomtune.compiler.emulator import emulate
+from loomtune.compiler.ir import Const
 from loomtune.compiler.ir.dtypes import FLOATS
+from loomtune.compiler.ir.traverse import substitute
 from loomtune.compiler.lower import lower
 from loomtune.compiler.target import CUDA
 from loomtune.tuner.operands import needed
@@ -17,13 +19,18 @@ TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "float64": 1e-
 
 
 class Subject:
-    def __init__(self, text, target=SMALL_CARD, **inputs):
+    def __init__(self, text, target=SMALL_CARD, sizes=None, **inputs):
         self.function, self.target = function_of(text), target
-        self.space = search_space(self.function, target)
+        self.space = search_space(self.function, target, sizes)
+        self.draw(sizes or {}, **inputs)
+
+    def draw(self, sizes, **inputs):
+        """New inputs, at these values of the symbolic sizes."""
+        self.sizes = {symbol: Const(sizes[symbol.name]) for symbol in self.function.symbols}
         random, required = np.random.default_rng(0), needed(self.function)
         self.inputs = {}
         for param in self.function.params:
-            shape = [extent.low for extent in param.shape]
+            shape = [substitute(extent, self.sizes).low for extent in param.shape]
             if param not in required:
                 values = np.full(shape, np.nan if param.dtype in FLOATS else 77)
             elif param.dtype in FLOATS:
@@ -60,7 +67,7 @@ class Subject:
 
     def check(self, option, slack=None):
         program, arrays = self.lowered(option), {name: array.copy() for name, array in self.inputs.items()}
-        emulate(program, list(arrays.values()), target=self.target)
+        emulate(program, list(arrays.values()), [size.low for size in self.sizes.values()], target=self.target)
         for name, expected in self.expected.items():
             allowed = slack or TOLERANCES.get(arrays[name].dtype.name, 0)
             scale = np.abs(expected[np.isfinite(expected)].astype(float)).mean() if np.isfinite(expected).any() else 0

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import product as combinations
 
+from loomtune.compiler.arith.image import is_size
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir.dtypes import HALVES
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
@@ -15,7 +16,7 @@ from loomtune.tuner.rules.cost import LAUNCH_US, shared_bytes_each
 from loomtune.tuner.rules.groups import Group
 from loomtune.tuner.rules.operands import MBARRIER_BYTES, consumer_registers, deal_fragments, fill_tile
 from loomtune.tuner.rules.rule import Knobs, Rule, ceil_div, launch
-from loomtune.tuner.rules.stages import Sizes
+from loomtune.tuner.rules.stages import Sizes, is_fixed
 from loomtune.tuner.rules.tensor_cores import WarpgroupRule, WarpRule
 
 
@@ -43,8 +44,7 @@ class AttentionRule(Rule):
         dtypes = {side.dtype for rule in (scores, mix) for side in rule.products[0][:2]}
         if not (
             dtypes <= set(HALVES)
-            and scores.is_static
-            and mix.is_static
+            and is_fixed([*scores.products[0].depth, *mix.products[0].right])
             and max(scores.extents(0)[3], mix.extents(0)[2]) <= 256
         ):
             return False
@@ -149,7 +149,7 @@ class AttentionRule(Rule):
         (*sources, result), steps = self._stream(schedule, rows, knobs["columns"])
         scores, mix = (group.anchor.stage.handle(schedule) for group in (self._groups[0], self.group))
         batch, band, step = schedule.get_loops(mix)[:3]
-        is_causal = bool(schedule.get(step).extent.variables)
+        is_causal = not is_size(schedule.get(step).extent)
         schedule.compute_at(scores, step, preserve_unit_loops=True)
         for source, loop in zip(sources, (band, step, step), strict=True):
             schedule.set_scope(source, 0, "shared")
@@ -171,9 +171,7 @@ class AttentionRule(Rule):
         tile = schedule.merge(tile, *self._mix.epilogue(schedule, self._mix.outputs(schedule, [result], 0), plan))
         if is_causal:
             # The last rows have the most work, so they go first.
-            batch, band = schedule.split(tile, [self._scores.extents(0)[0], None])
-            schedule.reverse(band)
-            tile = schedule.fuse(batch, band)
+            schedule.reverse(tile)
         blocks = self.target.processors * knobs["resident_blocks"] if knobs["persist"] else 2**30
         tile, wave = schedule.persist(tile, blocks)
         launch(schedule, tile, knobs)

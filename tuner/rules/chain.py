@@ -32,7 +32,7 @@ from loomtune.tuner.rules.rule import (
     powers_of_two,
     read_index,
 )
-from loomtune.tuner.rules.stages import traffic
+from loomtune.tuner.rules.stages import is_fixed, traffic
 
 # Where a row waits between passes: the values of the knob "keep".
 READ_AGAIN, IN_REGISTERS, IN_SHARED = range(3)
@@ -183,7 +183,7 @@ class ChainRule(Rule):
         steps = ceil_div(self._columns, shape["threads"] * shape["vector"])
         blocks = ceil_div(self._rows, shape["row_threads"] * shape["rows"])
         is_starved = blocks < 4 * target.processors and shape["threads"] * shape["row_threads"] >= 128
-        is_static = all(isinstance(axis.extent, Const) for axis in self.group.anchor.columns)
+        is_static = is_fixed(self.group.anchor.columns)
         step_bytes = shape["vector"] * shape["rows"] * self._element_bytes
         for cluster in powers_of_two(1, min(target.largest_cluster, steps)):
             each = ceil_div(steps, cluster)

@@ -7,7 +7,7 @@ from math import gcd
 from typing import NamedTuple
 
 from loomtune.compiler.ir import ZERO, Call, Const, Expr, Load, Var
-from loomtune.compiler.ir.build import flatten, unflatten
+from loomtune.compiler.ir.build import flatten, product, unflatten
 from loomtune.compiler.ir.dtypes import size_of
 from loomtune.compiler.ir.index import alignment, from_terms, terms_of
 from loomtune.compiler.ir.traverse import loads, substitute
@@ -47,24 +47,23 @@ def describe(value: Expr, side: Sequence[Var], depth: Sequence[Var], sizes: Size
     along, across = (side, depth) if depth_first else (depth, side)
     offset = flatten(load.args, load.buffer.shape)
     offset = substitute(offset, {var: ZERO for var in offset.variables if var.high == 0})
-    column, row = flat = [Var("flat", sizes.points(axes)) for axes in (along, across)]
+    column, row = flat = [Var("flat", product(axis.extent for axis in axes if axis.extent)) for axes in (along, across)]
     places = {
         axis: at
         for axes, var in zip((along, across), flat, strict=True)
         for axis, at in zip(axes, unflatten(var, [axis.extent or var for axis in axes]), strict=True)
     }
-    is_static = all(var.extent is not None for var in offset.variables)
     offset, widest = substitute(offset, places), target.vector_bytes // size
     lanes = gcd(widest, sizes.of(along[-1].extent))
     if isinstance(inner, Load):
         # A run may cross from one axis into the next, unless padding could change within it.
-        lanes = _aligned_run(offset, column, gcd(widest, column.high + 1) if inner is value else lanes)
+        lanes = _aligned_run(sizes.at(offset), column, gcd(widest, sizes.points(along)) if inner is value else lanes)
     terms, constant = terms_of(offset)
     step, stride = terms.pop(column, 0), terms.pop(row, 0)
     rest = from_terms(terms, constant)
     is_matrix = step == 1 and stride > 0 and rest.variables.isdisjoint(flat) and not rest.has_load
     is_aligned = gcd(stride, alignment(rest)) * size % 16 == 0
-    is_box = value is load and target.capability >= 90 and is_static and is_matrix and is_aligned
+    is_box = value is load and target.capability >= 90 and isinstance(column.extent, Const) and is_matrix and is_aligned
     stored = sum(sizes.nbytes(each.buffer) for each in loads(value))
     return Operand(size, depth_first, is_box, isinstance(inner, Load), lanes, stored)
 

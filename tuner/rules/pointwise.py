@@ -14,7 +14,7 @@ from loomtune.compiler.schedule import Schedule
 from loomtune.compiler.target import Target
 from loomtune.tuner.rules.cost import ROUND_TRIP_US, Footprint, streaming_time
 from loomtune.tuner.rules.rule import Knobs, Rule, ceil_div, fetch_all, launch, merged, powers_of_two, read_index
-from loomtune.tuner.rules.stages import Sizes, Stage, flatten_cache, traffic
+from loomtune.tuner.rules.stages import Sizes, Stage, flatten_cache, is_fixed, traffic
 
 # A reduction up to this long is unrolled within one thread.
 _LONGEST_WINDOW = 128
@@ -182,12 +182,11 @@ class StencilRule(Rule):
         group, sizes = self.group, self.sizes
         stage, sliding = group.anchor.stage, self._sliding()
         window = sizes.points(stage.reduced)
-        is_known = all(isinstance(axis.extent, Const) for axis in stage.reduced)
         if (
             not (stage.spatial and stage.reads)
             or group.wide
             or window > _LONGEST_WINDOW
-            or not is_known
+            or not is_fixed(stage.reduced)
             or not (stage.is_reduction or sliding)
         ):
             return

@@ -15,7 +15,7 @@ from loomtune.tuner.rules.groups import Member
 from loomtune.tuner.rules.operands import Operand, describe, fill_tile
 from loomtune.tuner.rules.pointwise import flat_schedule
 from loomtune.tuner.rules.rule import Knobs, Rule, ceil_div, launch, merged
-from loomtune.tuner.rules.stages import Stage, consumers_of, flatten_cache, stage_named, stages_of, traffic
+from loomtune.tuner.rules.stages import Stage, consumers_of, flatten_cache, is_fixed, stage_named, stages_of, traffic
 
 # L2's bandwidth as a multiple of device memory's, and one multiprocessor's most as a multiple of its share of that.
 _CACHE_SPEEDUP, _BURST = 3.4, 1.3
@@ -61,10 +61,6 @@ class TiledProductRule(Rule):
         return self._operands[position][:: -1 if swap else 1]
 
     @cached_property
-    def is_static(self) -> bool:
-        return all(isinstance(axis.extent, Const) for axes in self.products[0][2:] for axis in axes)
-
-    @cached_property
     def _traffic(self) -> int:
         return traffic(self.group.stages, self.sizes)
 
@@ -92,7 +88,7 @@ class TiledProductRule(Rule):
         return (bits for bits in range(4) if bits & awkward == bits)
 
     def splits(self, tiles: int, steps: int) -> list[int]:
-        is_able = len(self.products) == 1 and self.target.kind == "cuda" and self.is_static
+        is_able = len(self.products) == 1 and self.target.kind == "cuda" and is_fixed(self.products[0].depth)
         most = min(self.target.processors // tiles, steps // 4, 16) if is_able else 1
         return sorted({1, max(most, 1), max(most // 2, 1)})
 
@@ -141,8 +137,12 @@ class TiledProductRule(Rule):
 
     def band(self, knobs: Knobs) -> int:
         """Tiles that run at the same time should form a square, so that they share their operands in L2."""
-        count = ceil_div(self.extents(knobs["swap"])[1], knobs["rows"] * knobs["cluster"])
-        return max(each for each in range(1, 16 // knobs["cluster"] + 1) if count % each == 0) if self.is_static else 1
+        product, (_, left, right, _) = self.product(knobs["swap"]), self.extents(knobs["swap"])
+        if is_fixed(product.left):
+            count, most = ceil_div(left, knobs["rows"] * knobs["cluster"]), 16 // knobs["cluster"]
+        else:
+            count, most = ceil_div(right, knobs["columns"]), 16 if is_fixed(product.right) else 1
+        return max(each for each in range(1, most + 1) if count % each == 0)
 
     @abstractmethod
     def threads(self, knobs: Knobs) -> int: ...
@@ -264,7 +264,9 @@ class TiledProductRule(Rule):
         lanes = operand.lanes if operand.lanes > 1 else 4
         plan = {"vector": lanes, "unroll": max(16 // lanes, 2), "threads": 256, "overlap": knobs["overlap"]}
         flat_schedule(schedule, [stage_named(schedule, source)], plan)
-        is_box = self.target.capability >= 90 and self.is_static
+        product = self.product(knobs["swap"])
+        along = (product.left, product.right)[side] if operand.depth_first else product.depth
+        is_box = self.target.capability >= 90 and is_fixed(along)
         packed = operand._replace(
             is_box=is_box, is_copy=True, lanes=gcd(self.target.vector_bytes // operand.size, knobs["depth"])
         )
@@ -280,10 +282,15 @@ class TiledProductRule(Rule):
         within: Sequence[LoopHandle] = (),
     ) -> list[LoopHandle]:
         """The loop over tiles, and those over one tile's rows and columns."""
-        top, band, rank, rows = schedule.split(rows, [None, knobs["band"], knobs["cluster"], knobs["rows"]])
-        side, columns = schedule.split(columns, [None, knobs["columns"]])
-        schedule.reorder(batch, top, side, band, rank, *within, rows, columns)
-        return [schedule.fuse(batch, top, side, band, rank), rows, columns]
+        if is_fixed(self.product(knobs["swap"]).left):
+            first, band, rank, rows = schedule.split(rows, [None, knobs["band"], knobs["cluster"], knobs["rows"]])
+            second, columns = schedule.split(columns, [None, knobs["columns"]])
+        else:
+            # A band must divide its side, so it runs along the other one.
+            first, band, columns = schedule.split(columns, [None, knobs["band"], knobs["columns"]])
+            second, rank, rows = schedule.split(rows, [None, knobs["cluster"], knobs["rows"]])
+        schedule.reorder(batch, first, second, band, rank, *within, rows, columns)
+        return [schedule.fuse(batch, first, second, band, rank), rows, columns]
 
     def epilogue(
         self, schedule: Schedule, outputs: Sequence[tuple[Stage, list[list[Var]]]], knobs: Knobs

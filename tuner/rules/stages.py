@@ -30,8 +30,11 @@ class Sizes:
     def __init__(self, function: Function, samples: Mapping[str, int] | None = None) -> None:
         self._values = {var: Const((samples or {}).get(var.name, _TYPICAL_SIZE)) for var in function.symbols}
 
+    def at(self, expr: Expr) -> Expr:
+        return substitute(expr, self._values)
+
     def of(self, extent: Expr | None) -> int:
-        return max(substitute(extent, self._values).high, 1) if extent is not None else 1
+        return max(self.at(extent).high, 1) if extent is not None else 1
 
     def points(self, axes: Iterable[Var]) -> int:
         return prod(self.of(axis.extent) for axis in axes)
@@ -41,7 +44,7 @@ class Sizes:
 
     def stride(self, load: Load, axis: Var) -> int:
         """How far the element moves in memory as the axis advances, on average for a divided axis."""
-        offset = substitute(flatten(load.args, load.buffer.shape), self._values)
+        offset = self.at(flatten(load.args, load.buffer.shape))
         at_rest = {var: Const(0) for var in offset.variables}
         steps = max(self.of(axis.extent) - 1, 1)
         moved = substitute(offset, {**at_rest, axis: Const(steps)}) - substitute(offset, at_rest)
@@ -141,6 +144,11 @@ class Stage:
         if load is None or not load.variables.issuperset(axes):
             return list(axes)
         return sorted(axes, key=lambda axis: -sizes.stride(load, axis))
+
+
+def is_fixed(axes: Iterable[Var]) -> bool:
+    """Whether no extent is symbolic."""
+    return all(isinstance(axis.extent, Const) for axis in axes)
 
 
 def _extents(axes: Sequence[Var]) -> list[Expr]:

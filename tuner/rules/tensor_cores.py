@@ -92,20 +92,15 @@ class WarpgroupRule(TiledProductRule):
         tiles, steps = batch * ceil_div(left, rows) * ceil_div(right, columns), ceil_div(depth, tile["depth"])
         stage_bytes = (rows + columns * count) * tile["depth"] * a.size
         chunks = {0}
-        is_whole = rows <= min(left, 256) and columns <= right and self.is_static
+        is_whole = rows <= min(left, 256) and columns <= right
         if self.output.is_box and is_whole and not tile["swap"] and tile["side_teams"] == 1:
             chunks |= {
                 width for width in (columns, columns // 2, 64) if columns % width == 0 == width * self.output.size % 32
             }
-        is_paired = (
-            target.largest_cluster > 1
-            and left > rows
-            and (b.is_box or tile["pack"] >> (1 - tile["swap"]) & 1)
-            and self.is_static
-        )
+        is_paired = target.largest_cluster > 1 and left > rows and (b.is_box or tile["pack"] >> (1 - tile["swap"]) & 1)
         for chunk, cluster, parts in combinations(chunks, (1, 2) if is_paired else (1,), self.splits(tiles, steps)):
             room = shared_bytes_each(target, resident) - MBARRIER_BYTES - rows * chunk * self.output.size
-            persist = int(tiles > target.processors * resident and self.is_static)
+            persist = int(tiles > target.processors * resident)
             stages = min(room // stage_bytes, 12, ceil_div(steps, parts) * (4 if persist else 1))
             if (
                 stages < min(2, steps)

@@ -19,6 +19,8 @@ _SWIZZLES = {0: 0, 16: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _L2_PROMOTION_128B, _FILL_WITH_ZERO = 0, 2, 0
 _TENSOR_MAP_BYTES = 128
 _MOST_ENCODINGS = 256
+# Coordinates are int32, and a box may start a little beyond the edge.
+LARGEST_MAP_EXTENT = 2**31 - 2**12
 
 
 class CudaError(RuntimeError):
@@ -105,14 +107,17 @@ class CudaProgram:
 
 
 class _TensorMap:
-    def __init__(self, plan: TensorMapPlan) -> None:
-        rank = len(plan["extents"])
+    def __init__(self, plan: TensorMapPlan, sizes: Sequence[int]) -> None:
+        extents = [evaluate(extent, sizes) for extent in plan["extents"]]
+        if max(extents) > LARGEST_MAP_EXTENT:
+            raise ValueError(f"{max(extents)} rows are more than the copy engine can number")
+        rank = len(extents)
         self.buffer = plan["buffer"]
         self._storage = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
         self.address = -(-ctypes.addressof(self._storage) // _TENSOR_MAP_BYTES) * _TENSOR_MAP_BYTES
         self._head = (c_void_p(self.address), _TENSOR_MAP_TYPES[plan["element_bytes"]], rank)
         self._tail = (
-            (c_uint64 * rank)(*plan["extents"]),
+            (c_uint64 * rank)(*extents),
             (c_uint64 * rank)(*plan["strides"]),
             (c_uint * rank)(*plan["box"]),
             (c_uint * rank)(*[1] * rank),
@@ -130,7 +135,8 @@ class _TensorMap:
         if known := self._encoded.get(pointer):
             self._bytes[:] = known
             return
-        check(driver().cuTensorMapEncodeTiled(*self._head, c_void_p(pointer), *self._tail))
+        # An empty array may have any address or none. It is never read, but the driver wants an aligned one.
+        check(driver().cuTensorMapEncodeTiled(*self._head, c_void_p(pointer & -16 or 16), *self._tail))
         if len(self._encoded) == _MOST_ENCODINGS:
             self._encoded.clear()
         self._encoded[pointer] = bytes(self._bytes)
@@ -155,7 +161,7 @@ class CudaCall:
             config = launch_config(kernel, grid)
             if kernel["is_cooperative"] and grid > (resident := _resident_blocks(function, kernel, config)):
                 raise ValueError(f"all {grid} blocks must be resident at once, but this card holds {resident}")
-            maps = [_TensorMap(each) for each in kernel["tensor_maps"]]
+            maps = [_TensorMap(each, sizes) for each in kernel["tensor_maps"]]
             addresses = [*range(first, first + 8 * count, 8), *(each.address for each in maps)]
             self._maps += maps
             self._launches.append((config, byref(config), function, (c_void_p * len(addresses))(*addresses)))

@@ -27,7 +27,7 @@ class TensorMapPlan(TypedDict):
     # A position among the parameters and then the workspace.
     buffer: int
     element_bytes: int
-    extents: list[int]
+    extents: list[Size]
     strides: list[int]
     box: list[int]
     swizzle_bytes: int

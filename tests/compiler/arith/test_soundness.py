@@ -9,9 +9,9 @@ import pytest
 
 from loomtune.compiler.arith.digits import bounds_under, dimension
 from loomtune.compiler.arith.independence import independent
-from loomtune.compiler.arith.prove import prove
+from loomtune.compiler.arith.prove import is_natural, prove
 from loomtune.compiler.ir import TRUE, Affine, Buffer, Const, Var
-from loomtune.compiler.ir.build import all_of, binary, call, eq, flatten, le, lt, unflatten
+from loomtune.compiler.ir.build import all_of, binary, call, eq, flatten, le, lt, product, unflatten
 from loomtune.compiler.ir.index import ceildiv, terms_of
 
 OPERATIONS = {
@@ -28,7 +28,7 @@ class Space:
     def __init__(self, draw):
         self.draw, self.symbol = draw, Var("n")
         n, self.is_symbolic = self.symbol, draw.random() < 0.3
-        extents = [2, 3, 4, 5, *([n, n, ceildiv(n, 2), n + 1] if self.is_symbolic else [])]
+        extents = [2, 3, 4, 5, *([n, n, ceildiv(n, 2), n + 1, 2 * n, n * (n + 1)] if self.is_symbolic else [])]
         self.loops = [Var(name, draw.choice(extents)) for name in "abcd"]
         ranges = [range(5) if self.is_symbolic else [1], *[range(5)] * 4]
         self.points = dict(zip([n, *self.loops], np.array(list(itertools.product(*ranges))).T, strict=True))
@@ -154,3 +154,22 @@ def test_padding_that_a_guard_cuts_off_does_not_reach_the_next_group(seed):
     element = Buffer("x", [48], "float32")[(group * 8 + high * 8 + low,)]
     assert independent([(element, lt(high * 8 + low, 8))], [group], ())
     assert not independent([(element, lt(high * 8 + low, 9))], [group], ())
+
+
+def test_bounds_and_signs_hold_at_every_point(seed):
+    draw = random.Random(seed)
+    for _ in range(300):
+        space = Space(draw)
+        values = space.value(index := space.index())
+        assert index.low <= values.min() <= values.max() <= index.high, (index, [var.extent for var in space.loops])
+        assert values.min() >= 0 or not is_natural(index)
+
+
+def test_digits_of_symbolic_extents_join_again(seed):
+    n, m = Var("n"), Var("m")
+    shape = [[n, m], [Const(3), n + 1, Const(8)], [n, ceildiv(m, 4), n]][seed]
+    fused = Var("fused", product(shape))
+    digits = unflatten(fused, shape)
+    assert flatten(digits, shape) is fused
+    assert all(prove(lt(digit, extent)) for digit, extent in zip(digits, shape, strict=True))
+    assert flatten(digits, [extent + 1 for extent in shape]) is not fused

@@ -5,11 +5,15 @@ import pytest
 
 from loomtune.compiler.emulator import EmulationError, Problem, emulate
 from loomtune.compiler.emulator.memory import numpy_type
-from loomtune.compiler.ir import FALSE, NOTHING, TRUE, Buffer, For, If, Var
+from loomtune.compiler.ir import FALSE, NOTHING, TRUE, Buffer, Const, For, If, Var
 from loomtune.compiler.ir.build import address, call, eq, lt
 from loomtune.compiler.ir.kernel import TensorMap
 from loomtune.compiler.ir.stmt import seq
 from support.kernels import Grid, do, local, put, shared
+
+
+def tensor_map(buffer, extents, *rest):
+    return TensorMap(buffer, tuple(map(Const, extents)), *rest)
 
 
 def operands(dtype, *shapes):
@@ -31,11 +35,11 @@ def matmul(dtype="float16", swizzle=128, is_transposed=False, without=None, pari
     a, c = Buffer("a", [64, depth], dtype), Buffer("c", [64, n], wide)
     b = Buffer("b", [depth, n] if is_transposed else [n, depth], dtype)
     maps = (
-        TensorMap(a, (depth, 64), (depth * width,), (span, 64), swizzle),
-        TensorMap(b, (n, depth), (n * width,), (span, span), swizzle)
+        tensor_map(a, (depth, 64), (depth * width,), (span, 64), swizzle),
+        tensor_map(b, (n, depth), (n * width,), (span, span), swizzle)
         if is_transposed
-        else TensorMap(b, (depth, n), (depth * width,), (span, n), swizzle),
-        TensorMap(c, (n, 64), (n * 4,), (n, 64), 0),
+        else tensor_map(b, (depth, n), (depth * width,), (span, n), swizzle),
+        tensor_map(c, (n, 64), (n * 4,), (n, 64), 0),
     )
     grid, k, fill, j, i = Grid(1, 160), Var("k", 3), Var("fill", 3), Var("j", span // step), Var("i", n // 2)
     t = grid.thread
@@ -129,7 +133,7 @@ def test_tma_swizzle_flips_16_byte_chunks_by_row():
         [x, y],
         *(one, two, do("mbarrier_init", full, 1), do("mbarrier_expect", full, 1024)),
         *(do("tma_load", address(tile[0]), 0, full, 0, 0, 0), do("mbarrier_wait", full, 0), For(i, put(y[i], tile[i]))),
-        tensor_maps=(TensorMap(x, (32, 8), (128,), (32, 8), 128),),
+        tensor_maps=(tensor_map(x, (32, 8), (128,), (32, 8), 128),),
     )
     emulate(program, [np.arange(256, dtype="int32"), seen := np.zeros((8, 32), "int32")])
     assert list(seen[0, ::4]) == [0, 4, 8, 12, 16, 20, 24, 28]
@@ -251,7 +255,7 @@ def test_a_slot_is_refilled_only_after_its_reader_has_fenced(fencer):
         [x, y],
         *(one, two, If(eq(t, 0), seq([do("mbarrier_init", full, 1), do("mbarrier_init", empty, 32)])), do("barrier")),
         If(lt(t, 32), For(k, seq(consume)), For(fill, seq(produce))),
-        tensor_maps=(TensorMap(x, (64,), (), (32,), 0),),
+        tensor_maps=(tensor_map(x, (64,), (), (32,), 0),),
     )
     arrays = [np.arange(64, dtype="int32"), np.zeros(64, "int32")]
     if fencer == "reader":
@@ -273,7 +277,7 @@ def test_multicast_and_remote_release():
             *(do("mbarrier_wait", full, 0), put(y[b], tile[b + 5]), do("mbarrier_arrive_peer", empty, 1 - b)),
             last(empty),
             cluster=2,
-            tensor_maps=(TensorMap(x, (32,), (), (32,), 0),),
+            tensor_maps=(tensor_map(x, (32,), (), (32,), 0),),
         )
 
     arrays = [np.arange(32, dtype="int32"), np.zeros(2, "int32")]
