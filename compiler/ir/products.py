@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from loomtune.compiler.ir.build import cast
-from loomtune.compiler.ir.dtypes import BITS, FLOATS, HALVES, is_integer
+from loomtune.compiler.ir.dtypes import BITS, BOOL, FLOATS, HALVES, INDEX, is_integer
 from loomtune.compiler.ir.expr import Call, Expr, Var
-from loomtune.compiler.ir.reducers import SUM, recognise
-from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, Block
+from loomtune.compiler.ir.intrinsics import INTRINSICS
+from loomtune.compiler.ir.reducers import SCALARS, SUM, recognise
+from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, Block, moving_axes
 
 
 class Product(NamedTuple):
@@ -57,11 +58,34 @@ def as_product(block: Block) -> Product | None:
     term = unwidened(term) if term.dtype in FLOATS else term
     if not isinstance(term, Call) or term.op != "mul" or not all(side.has_load for side in term.args):
         return None
-    spatial, depth = (
-        [axis.var for axis in block.axes if axis.kind == kind and axis.var.high > 0] for kind in (SPATIAL, REDUCE)
-    )
     a, b = map(unwidened, term.args)
-    a, b = _like(a, b), _like(b, a)
+    return _of_operands(block, _like(a, b), _like(b, a))
+
+
+def as_pairing(block: Block) -> Product | None:
+    """A reduction that reuses two operands as a product does but combines them otherwise, as distances do."""
+    reduction = recognise(block)
+    if reduction is None or reduction.reducer not in SCALARS.values():
+        return None
+    term, operands = reduction.values[0], dict[Expr, None]()
+    spatial = term.variables.intersection(moving_axes(block, SPATIAL))
+    pending = {term: None}
+    while pending:
+        node, _ = pending.popitem()
+        if not spatial <= node.variables:
+            operands |= {unwidened(node): None} if node.variables else {}
+        elif isinstance(node, Call) and not INTRINSICS[node.op].lazy:
+            pending |= dict.fromkeys(node.args)
+        else:
+            return None
+    if len(operands) != 2 or not all(each.has_load and each.dtype not in (BOOL, INDEX) for each in operands):
+        return None
+    found, plain = _of_operands(block, *operands), as_product(block)
+    return None if plain and plain.left and plain.right else found
+
+
+def _of_operands(block: Block, a: Expr, b: Expr) -> Product | None:
+    spatial, depth = moving_axes(block, SPATIAL), moving_axes(block, REDUCE)
     if spatial and spatial[-1] not in b.variables:
         a, b = b, a
     batch = [axis for axis in spatial if axis in a.variables and axis in b.variables]

@@ -144,6 +144,11 @@ class Module:
     notices: tuple[str, ...] = ()
 
 
+def moving_axes(block: Block, kind: str) -> list[Var]:
+    """Those of one kind, without any of extent 1."""
+    return [axis.var for axis in block.axes if axis.kind == kind and axis.var.high > 0]
+
+
 def statements(stmt: Stmt) -> tuple[Stmt, ...]:
     return stmt.stmts if isinstance(stmt, Seq) else (stmt,)
 

@@ -22,9 +22,9 @@ from loomtune.compiler.ir.reducers import (
     make_update,
     recognise,
 )
-from loomtune.compiler.ir.stmt import REDUCE, SPATIAL
+from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, moving_axes
 from loomtune.compiler.ir.traverse import Rewriter, loads
-from loomtune.compiler.schedule.blocks import axes_of, domain, require_pure
+from loomtune.compiler.schedule.blocks import domain, require_pure
 from loomtune.compiler.schedule.dependence import conflicts
 from loomtune.compiler.schedule.handles import BlockRef
 from loomtune.compiler.schedule.leaves import Leaf, leaf_at, leaves
@@ -56,10 +56,6 @@ def renamed(reduction: Reduction, values: dict[Var, Expr]) -> Reduction:
     return reduction._replace(
         targets=targets, values=tuple(map(change, reduction.values)), init=tuple(map(change, reduction.init or ()))
     )
-
-
-def moving_axes(block: Block, kind: str) -> list[Var]:
-    return [axis.var for axis in axes_of(block, kind) if axis.var.high > 0]
 
 
 def is_shifted_exponential(term: Expr, peak: Reduction) -> bool:

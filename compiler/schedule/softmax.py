@@ -32,10 +32,10 @@ from loomtune.compiler.ir.build import all_of, call, cast, conjuncts, lt, produc
 from loomtune.compiler.ir.dtypes import FLOATS, HALVES, INDEX, lowest
 from loomtune.compiler.ir.products import as_product, unwidened
 from loomtune.compiler.ir.reducers import SUM, Reduction
-from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, nest, seq
+from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, moving_axes, nest, seq
 from loomtune.compiler.ir.traverse import is_safe_anywhere, rewrite, substitute
 from loomtune.compiler.schedule.blocks import domain, require_pure
-from loomtune.compiler.schedule.fusion import is_shifted_exponential, moving_axes, operands_of, renamed, whole_reduction
+from loomtune.compiler.schedule.fusion import is_shifted_exponential, operands_of, renamed, whole_reduction
 from loomtune.compiler.schedule.handles import BlockHandle, BlockRef
 from loomtune.compiler.schedule.leaves import Leaf, leaves, readers, writers
 from loomtune.compiler.schedule.state import State, primitive

@@ -10,11 +10,11 @@ from loomtune.compiler.ir import NOTHING, TRUE, ZERO, Axis, Block, Buffer, Call,
 from loomtune.compiler.ir.build import call, cast, flatten, lt, product, unflatten
 from loomtune.compiler.ir.dtypes import widened
 from loomtune.compiler.ir.index import ceildiv
-from loomtune.compiler.ir.products import as_product
-from loomtune.compiler.ir.stmt import BOUND, REDUCE, SPATIAL, nest, seq
-from loomtune.compiler.ir.traverse import operands, substitute
+from loomtune.compiler.ir.products import as_pairing, as_product
+from loomtune.compiler.ir.stmt import BOUND, REDUCE, SPATIAL, moving_axes, nest, seq
+from loomtune.compiler.ir.traverse import Rewriter, operands, substitute
 from loomtune.compiler.schedule.blocks import domain
-from loomtune.compiler.schedule.fusion import moving_axes, whole_reduction
+from loomtune.compiler.schedule.fusion import whole_reduction
 from loomtune.compiler.schedule.handles import BlockHandle, BlockRef, LoopHandle
 from loomtune.compiler.schedule.kinds import vectorize
 from loomtune.compiler.schedule.leaves import Leaf, leaves, writers
@@ -81,10 +81,11 @@ def flatten_product(
     Axes are grouped by the operands that they appear in, and `b` has the result's last axis unless `swap` is set. The
     left, right and depth extents are padded to `multiples`. `depth_first` stores an operand as [batch, depth, side].
     Two products that are flattened alike share the block of an operand that they have in common.
-    Refuses a block that is not a sum of products of two operands, alone in its nest.
+    Any other reduction of two such operands, like a distance, is flattened too and keeps its own arithmetic.
+    Refuses other blocks, and one that is not alone in its nest.
     """
     leaf, reduction = whole_reduction(sch, block)
-    found = as_product(leaf.block)
+    found = (pairing := as_pairing(leaf.block)) or as_product(leaf.block)
     if found is None or reduction.init is None:
         raise RefusalError(f"{leaf} is not a sum of products of two operands")
     if len(multiples) != 3 or len(depth_first) != 2 or not all(1 <= each <= 2**24 for each in multiples):
@@ -119,20 +120,26 @@ def flatten_product(
 
     staged = [stage("left", a, left, rows, depth_first[0]), stage("right", b, right, columns, depth_first[1])]
     flat = Buffer(sch.new_buffer_name(f"{name}_flat"), (batches, rows, columns), widened(target.dtype))
+    combine, (identity,) = reduction.reducer.combine, reduction.reducer.identity([flat.dtype])
 
     def multiply(which: Var, row: Var, column: Var, step: Var) -> tuple[Stmt, Stmt]:
         one, other = (
-            cast(buffer[(which, step, side) if is_flipped else (which, side, step)], flat.dtype)
+            buffer[(which, step, side) if is_flipped else (which, side, step)]
             for (buffer, _, _), side, is_flipped in zip(staged, (row, column), depth_first, strict=True)
         )
         total = flat[which, row, column]
-        return Store(total, total + one * other), Store(total, Const(0, flat.dtype))
+        if pairing:
+            term = cast(Rewriter({a: one, b: other}).expr(reduction.values[0]), flat.dtype)
+            term = call("select", lt(step, product(_extents(depth))), term, identity)
+        else:
+            term = cast(one, flat.dtype) * cast(other, flat.dtype)
+        return Store(total, *combine([total], [term])), Store(total, identity)
 
     spatial = moving_axes(leaf.block, SPATIAL)
 
     def unpack(*axes: Var) -> tuple[Stmt]:
         total: Expr = flat[tuple(flatten(group, _extents(group)) for group in (batch, left, right))]
-        total = total if start is Const(0, start.dtype) else cast(start, flat.dtype) + total
+        total = total if cast(start, flat.dtype) is identity else combine([cast(start, flat.dtype)], [total])[0]
         values = dict(zip(spatial, axes, strict=True))
         return (
             Store(

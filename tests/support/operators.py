@@ -230,11 +230,10 @@ def grouped_matmul(rows, groups, width):
     )
 
 
-def distances(rows, depth):
-    gap = "(x[i, k] - z[j, k])"
+def distances(rows, depth, update="y[i, j] + (x[i, k] - z[j, k]) * (x[i, k] - z[j, k])", start=ZERO):
     return script(
         {**dict.fromkeys("xz", ((rows, depth), "float32")), "y": ((rows, rows), "float32")},
-        stage("y[i, j]", f"y[i, j] + {gap} * {gap}", ZERO, i=rows, j=rows, k=depth),
+        stage("y[i, j]", update, start, i=rows, j=rows, k=depth),
     )
 
 

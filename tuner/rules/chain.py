@@ -276,6 +276,8 @@ class ChainRule(Rule):
                     self.sizes.points(members[0].stage.spatial[-1:]),
                 )
                 plan = {"vector": lanes, "unroll": 2, "threads": 256, "overlap": knobs["overlap"]}
+                # What the reduction read last is still in L2.
+                plan["backwards"] = self._traffic > self.target.cache_bytes and is_fixed(members[0].stage.spatial)
                 flat_schedule(schedule, [members[0].stage], plan)
             members = members[count:]
         return None

@@ -41,7 +41,10 @@ def flat_schedule(schedule: Schedule, stages: Sequence[Stage], knobs: Knobs) -> 
         schedule.vectorize(lane)
         threads.append(thread)
     thread = merged(schedule, threads)
-    launch(schedule, schedule.get_loops(stages[0].handle(schedule))[0], knobs)
+    grid = schedule.get_loops(stages[0].handle(schedule))[0]
+    if knobs.get("backwards"):
+        schedule.reverse(grid)
+    launch(schedule, grid, knobs)
     schedule.bind(thread, "threadIdx.x")
     if knobs["unroll"] > 1 or stages[1:]:
         fetch_all(schedule, thread, [(stage, streamed(stage, stage.spatial)) for stage in stages])

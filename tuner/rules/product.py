@@ -8,7 +8,7 @@ from functools import cached_property
 from math import gcd
 
 from loomtune.compiler.ir import Const, Var
-from loomtune.compiler.ir.products import Product, as_product
+from loomtune.compiler.ir.products import Product, as_pairing, as_product
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
 from loomtune.tuner.rules.cost import LAUNCH_US, ROUND_TRIP_US
 from loomtune.tuner.rules.groups import Member
@@ -29,16 +29,20 @@ class TiledProductRule(Rule):
     @cached_property
     def products(self) -> list[Product]:
         """Empty unless every reduction in the group is a product with the anchor's sides."""
-        if self.group.product is None or self.group.wide:
+        if self.group.wide or not self._is_wanted():
             return []
         trial, places = self.start.copy(), set()
         self.inline_prologues(trial)
-        found = [as_product(trial.get(member.stage.handle(trial))) for member in self.group.reductions]
+        read = as_product if self.group.product else as_pairing
+        found = [read(trial.get(member.stage.handle(trial))) for member in self.group.reductions]
         for member, each in zip(self.group.reductions, found, strict=True):
             places.add(
                 each and tuple(tuple(map(member.rows.index, axes)) for axes in (each.batch, each.left, each.right))
             )
         return [each for each in found if each] if len(places) == 1 else []
+
+    def _is_wanted(self) -> bool:
+        return self.group.product is not None
 
     def product(self, swap: int, position: int = 0) -> Product:
         return self.products[position].swapped() if swap else self.products[position]

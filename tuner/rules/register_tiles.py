@@ -1,10 +1,11 @@
-"""Products at full precision on the ordinary arithmetic units, with a tile of the result in each thread's registers."""
+"""Products and distances on the ordinary arithmetic units, with a tile of the result in each thread's registers."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import product as combinations
 
+from loomtune.compiler.ir.products import as_pairing
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
 from loomtune.compiler.target import WARP
 from loomtune.tuner.rules.cost import shared_bytes_each
@@ -18,6 +19,14 @@ _LANES = 4
 class RegisterTileRule(TiledProductRule):
     name = "register tile"
 
+    def _is_wanted(self) -> bool:
+        return super()._is_wanted() or as_pairing(self.group.anchor.stage.block) is not None
+
+    @property
+    def _instructions(self) -> int:
+        """For each term. A product's multiplication and addition are one."""
+        return 1 if self.group.product else max(self.group.anchor.stage.work - 1, 2)
+
     def threads(self, knobs: Knobs) -> int:
         return knobs["rows"] // knobs["thread_rows"] * (knobs["columns"] // knobs["thread_columns"])
 
@@ -28,6 +37,8 @@ class RegisterTileRule(TiledProductRule):
         batch, left, right, depth = self.extents(0)
         size = max(operand.size for operand in self.operands(0))
         shapes = combinations((4, 8, 16, 32), (8, 16, 32), (2, 4, 8, 16), (2, 4, 8), (1, 2), self.packings())
+        # Microseconds a term, with a multiprocessor to itself.
+        rate = 2 * count * self._instructions * max(size // 4, 1) / target.float32_flops * target.processors * 1e6
         for down, across, thread_rows, thread_columns, resident, pack in shapes:
             rows, columns, threads = down * thread_rows, across * thread_columns, down * across
             is_pipelined = target.kind == "cuda" and target.capability >= 80 and threads >= PRODUCER_WARPS * WARP
@@ -71,18 +82,7 @@ class RegisterTileRule(TiledProductRule):
                     knobs["band"] = self.band(knobs)
                     # Each read of shared memory takes the place of several multiplications, and few warps hide little.
                     slowdown = (1 + (1 / thread_rows + 1 / thread_columns) ** 2 * 2.5) * (1 + 16 / (threads * resident))
-                    step_us = (
-                        2
-                        * rows
-                        * columns
-                        * step
-                        * count
-                        * max(size // 4, 1)
-                        / target.float32_flops
-                        * target.processors
-                        * 1e6
-                    )
-                    yield knobs, self.estimate(knobs, step_us * slowdown, rows * columns / 20000)
+                    yield knobs, self.estimate(knobs, rows * columns * step * rate * slowdown, rows * columns / 20000)
 
     def _share(self, schedule: Schedule, rows: LoopHandle, columns: LoopHandle, knobs: Knobs) -> list[LoopHandle]:
         """Neighbouring threads take neighbouring vectors, so their reads of shared memory fall on distinct banks."""

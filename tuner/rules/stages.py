@@ -14,7 +14,7 @@ from loomtune.compiler.ir.build import flatten
 from loomtune.compiler.ir.dtypes import INDEX, size_of
 from loomtune.compiler.ir.intrinsics import BINARY_MATH, UNARY_MATH
 from loomtune.compiler.ir.reducers import Reduction, recognise
-from loomtune.compiler.ir.stmt import REDUCE, SERIAL, SPATIAL, statements
+from loomtune.compiler.ir.stmt import REDUCE, SERIAL, SPATIAL, moving_axes, statements
 from loomtune.compiler.ir.traverse import expressions, loads, nodes, substitute, walk
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
 from loomtune.compiler.schedule.index_map import Mapper
@@ -63,16 +63,13 @@ class Stage:
     def name(self) -> str:
         return self.block.name
 
-    def _axes(self, kind: str) -> list[Var]:
-        return [axis.var for axis in self.block.axes if axis.kind == kind and axis.var.high > 0]
-
     @cached_property
     def spatial(self) -> list[Var]:
-        return self._axes(SPATIAL)
+        return moving_axes(self.block, SPATIAL)
 
     @cached_property
     def reduced(self) -> list[Var]:
-        return self._axes(REDUCE)
+        return moving_axes(self.block, REDUCE)
 
     @cached_property
     def is_reduction(self) -> bool:

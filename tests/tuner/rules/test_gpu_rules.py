@@ -68,6 +68,13 @@ def test_dequantisation_is_fused_into_a_matrix_vector_product():
         assert workspace(subject.check(option)) == []
 
 
+def test_a_second_pass_over_more_than_the_cache_holds_runs_backwards():
+    subject = Subject(softmax(1, 4096), SMALL_CARD._replace(cache_bytes=4096))
+    option = next(option for option in subject.options() if option.knobs["parts"] > 1)
+    assert "reverse" in str(subject.scheduled(option).trace)
+    subject.check(option)
+
+
 @pytest.mark.parametrize("knobs", [{"keep": IN_REGISTERS}, {"keep": IN_SHARED}, {"keep": READ_AGAIN, "fused": 1}])
 def test_variance_is_accurate_under_a_large_mean(knobs):
     values = 1e4 + np.random.default_rng(1).normal(size=(2, 2048))
@@ -120,6 +127,11 @@ PRODUCTS = {
     "mma": (operators.matmul(64, 64, 128), {"rule": "mma", "cluster": 2}),
     "int8": (operators.matmul(64, 32, 128, "int8"), {"rule": "wgmma"}),
     "float32": (operators.matmul(40, 64, 52, "float32"), {"rule": "register tile"}),
+    "distances": (operators.distances(36, 44), {"rule": "register tile"}),
+    "least sums": (
+        operators.distances(36, 44, "T.min(y[i, j], x[i, k] + z[j, k] + 9)", "T.float32(6)"),
+        {"rule": "register tile"},
+    ),
     "convolution": (operators.convolution(7, 24, 32), {"rule": "wgmma"}),
     "planar convolution": (operators.planar_convolution(6, 16, 32), {"rule": "wgmma", "pack": 0}),
     "heads of byte weights": (operators.projection(64, 3, 16, 64), {"rule": "wgmma", "pack": 0}),
