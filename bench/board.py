@@ -2,9 +2,10 @@
 
     python bench/board.py ../shared/board 'softmax*' gemv --out results
 
-A board is a folder of modules, with an optional index.json that gives each row a group. A file of the same name
-in its peers folder may define `peer(*inputs)`; otherwise a peer is found by its results. Under --out go
-results.jsonl (a line for each row), trials.jsonl (every trial), winners.jsonl (traces and sources) and table.md.
+A board is a folder of modules, with an optional index.json that gives each row a "group", and "sizes" if it
+has symbolic ones. A file of the same name in its peers folder may define `peer(*inputs)`; otherwise a peer is found by
+its results. Under --out go results.jsonl (a line for each row), trials.jsonl (every trial), winners.jsonl (traces and
+sources) and table.md.
 """
 
 from __future__ import annotations
@@ -102,7 +103,8 @@ def through_service(options: argparse.Namespace) -> Iterator[Tune]:
 
         def tune(text: str, budget: Record) -> Record:
             start = time.perf_counter()
-            job = backend.submit(JobRequest(module=text, target=options.target, **budget))
+            fields = {"shape" if name == "sizes" else name: value for name, value in budget.items()}
+            job = backend.submit(JobRequest(module=text, target=options.target, **fields))
             job = backend.job(job.id, options.row_limit)
             record: Record = {"seconds": time.perf_counter() - start, "trials": [], "reason": job.tasks[0].reason}
             if not job.is_done:
@@ -122,7 +124,7 @@ def through_service(options: argparse.Namespace) -> Iterator[Tune]:
 
 
 def tune_row(row: str, text: str, tune: Tune, budget: Record, out: Path) -> Record:
-    record = tune(text, budget)
+    record, sizes = tune(text, budget), budget.get("sizes", {})
     trials = record.pop("trials")
     record["statuses"] = dict(Counter(trial["status"] for trial in trials))
     record["verified"] = len({trial.get("digest") or trial["schedule"] for trial in trials if trial["status"] == OK})
@@ -132,11 +134,17 @@ def tune_row(row: str, text: str, tune: Tune, budget: Record, out: Path) -> Reco
     if "schedule" in record:
         function, target = select_function(parse(text), None), Target(**record["machine"])
         built = build.draft(build.prepare(function, target, record["schedule"]), target, function)
-        winner = {"row": row, "schedule": record["schedule"], "source": built.source, "plan": built.plan}
+        winner = {
+            "row": row,
+            "schedule": record["schedule"],
+            "source": built.source,
+            "plan": built.plan,
+            "sizes": sizes,
+        }
         append(out / "winners.jsonl", winner)
-        record["limit_us"] = workload.cost(function).limit_us(target)
+        record["limit_us"] = workload.cost(function, sizes).limit_us(target)
         record["progress"] = progress(trials)
-        landscape = Landscape(search_space(function, target).parts)
+        landscape = Landscape(search_space(function, target, sizes).parts)
         record["space"] = landscape.size
         for trial in trials:
             trial["estimate"] = (point := landscape.find(trial["candidate"])) and landscape.estimate(point)
@@ -175,7 +183,16 @@ def time_peers(records: dict[Path, Record], options: argparse.Namespace) -> None
         while waiting:
             owners[path := waiting.pop()] = child
             record, wanted = records[path], modes if time.perf_counter() < end else modes[:1]
-            ask(child, path, peers.prepare, path, Target(**record["machine"]), record["schedule"], wanted)
+            ask(
+                child,
+                path,
+                peers.prepare,
+                path,
+                Target(**record["machine"]),
+                record["schedule"],
+                record["sizes"],
+                wanted,
+            )
 
     with ThreadPoolExecutor(max(len(children), 1)) as threads:
         list(threads.map(prepare, children))
@@ -291,8 +308,9 @@ def main() -> int:
         start = time.perf_counter()
         for row in itertools.takewhile(lambda _: time.perf_counter() - start < options.limit, rows):
             record = records[path := options.folder / f"{row}.py"] = {"row": row, "group": groups[row]}
+            record["sizes"] = sizes = index.get(row, {}).get("sizes", {})
             try:
-                record |= tune_row(row, path.read_text("utf-8-sig"), tune, budget, options.out)
+                record |= tune_row(row, path.read_text("utf-8-sig"), tune, budget | {"sizes": sizes}, options.out)
             except Exception:
                 record["error"] = traceback.format_exc(-3)[-1500:]
             save(options.out, list(records.values()))

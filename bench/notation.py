@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-_STAGE = re.compile(r"(\w+)\[(.*?)\](?::(\w+))? (=|\+=|max=|min=) (.*)")
+_STAGE = re.compile(r"(\w+)\[(.*?)\](?::(\w+))? (=|\+=|max=|min=|scan=) (.*)")
 _UPDATES = {"+=": "{} + {}", "max=": "T.max({}, {})", "min=": "T.min({}, {})"}
 _STARTS = {"+=": 'T.Cast("{}", 0)', "max=": 'T.min_value("{}")', "min=": 'T.max_value("{}")'}
 
@@ -14,7 +14,8 @@ def write_module(inputs: str, stages: str, extents: Mapping[str, int | str], dty
     """Inputs are like `x[i, k] scale[k]`. A stage is like `top[i] max= x[i, k]` or `y[i]:int32 = 1`; `;` parts them.
 
     Axes that appear only on the right are reduced, and what no later stage reads is an output. Inputs have type
-    `dtype`, as does a stage marked `:same`. An extent that is a name is a symbolic size.
+    `dtype`, as does a stage marked `:same`. An extent that is a name is a symbolic size. `scan=` keeps a running
+    sum along the last axis.
     """
 
     def shape(axes: Sequence[str]) -> str:
@@ -36,6 +37,11 @@ def write_module(inputs: str, stages: str, extents: Mapping[str, int | str], dty
             temporaries.append(f"    {name} = T.alloc_buffer({buffer})")
         else:
             declared.append((name, buffer))
+        if operator == "scan=":
+            *rows, last = (f"for {axis} in range({extents[axis]}):" for axis in axes)
+            steps = ["total = T.float32(0)", last, f"    total += {value}", f'    {target} = T.Cast("{kind}", total)']
+            nests += [f"{'    ' * min(depth, len(axes))}{line}" for depth, line in enumerate([*rows, *steps], 1)]
+            continue
         lines = [f"{'    ' * depth}for {axis}_ in range({extents[axis]}):" for depth, axis in enumerate(axes, 1)]
         body = [
             f"{axis} = T.axis.{'reduce' if axis in reduced else 'spatial'}({extents[axis]}, {axis}_)" for axis in axes
@@ -47,6 +53,6 @@ def write_module(inputs: str, stages: str, extents: Mapping[str, int | str], dty
         nests += [*lines, f'{indent}with T.block("{name}"):', *(f"{indent}    {line}" for line in body)]
         nests.append(f"{indent}    {target} = {value}")
     head = ["@T.prim_func", f"def main({', '.join(f'{name}_handle: T.handle' for name, _ in declared)}):"]
-    head += [f"    {size} = T.int64()" for size in extents.values() if isinstance(size, str)]
+    head += [f"    {size} = T.int64()" for size in dict.fromkeys(extents.values()) if isinstance(size, str)]
     head += [f"    {name} = T.match_buffer({name}_handle, {buffer})" for name, buffer in declared]
     return "\n".join([*head, *temporaries, *nests, ""])

@@ -36,11 +36,12 @@ class Launch(NamedTuple):
     draft: build.Built
     # By parameter. The others hold zeros, which are in range as subscripts.
     inputs: dict[str, Array]
+    sizes: dict[str, int]
 
 
 def winners(path: Path) -> Iterator[Launch]:
     for winner in map(json.loads, path.read_text().splitlines()):
-        yield Launch(winner["row"], build.Built(winner["plan"], winner["source"], b"", ""), {})
+        yield Launch(winner["row"], build.Built(winner["plan"], winner["source"], b"", ""), {}, winner["sizes"])
 
 
 def threaded_cases(folder: Path, target: Target) -> Iterator[Launch]:
@@ -57,13 +58,14 @@ def threaded_cases(folder: Path, target: Target) -> Iterator[Launch]:
                 draft = build.draft(build.prepare(function, target, schedule), target)
                 # NVSHMEM maps its heap in ways that the sanitizer does not follow.
                 if not nvshmem.is_needed(draft.source):
-                    yield Launch(name, draft, inputs)
+                    yield Launch(name, draft, inputs, {})
 
 
-def run(device: Device, built: build.Built, inputs: dict[str, Array]) -> int:
+def run(device: Device, built: build.Built, inputs: dict[str, Array], given: dict[str, int]) -> int:
     """Gives the workspace's size in bytes."""
     params = built.plan["params"]
-    sizes = infer_sizes(built.plan, [inputs[each["name"]].shape if each["name"] in inputs else None for each in params])
+    shapes = [inputs[each["name"]].shape if each["name"] in inputs else None for each in params]
+    sizes = infer_sizes(built.plan, shapes, given)
     counts = [math.prod(evaluate(size, sizes) for size in each["shape"]) * size_of(each["dtype"]) for each in params]
     workspace = [evaluate(each["nbytes"], sizes) for each in built.plan["workspace"]]
     memories = [device.allocate(max(nbytes, 1)) for nbytes in (*counts, *workspace)]
@@ -95,7 +97,7 @@ def main() -> None:
         for launch, built in zip(launches, builts, strict=True):
             print(launch.name, end=" ", flush=True)
             start = time.perf_counter()
-            workspace = run(device, built, launch.inputs)
+            workspace = run(device, built, launch.inputs, launch.sizes)
             print(
                 f"{len(built.plan['kernels'])} kernels, {workspace} B of workspace, {time.perf_counter() - start:.1f} s"
             )

@@ -1,10 +1,11 @@
 """Writes a board of shapes and operators that the rules were not tuned to, each with its PyTorch peer.
 
     python bench/sweeps.py sweeps
-    python bench/board.py sweeps shapes operators layers
+    python bench/board.py sweeps shapes operators layers symbolic
 
 The groups are `shapes` (reductions and norms, from one row to a million and with rows from 8 elements to a million),
-`operators` (memory-bound, and not on the speed board) and `layers` (of real transformers and ResNet-50).
+`operators` (not on the speed board), `layers` (of real transformers and ResNet-50) and `symbolic` (kernels that take
+their sizes as arguments, beside peers that are compiled for the one sample).
 """
 
 from __future__ import annotations
@@ -14,8 +15,9 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from notation import write_module
@@ -30,6 +32,7 @@ class Operator(NamedTuple):
 
 _PRODUCT = "p[m, n] += x[m, k] * w[n, k];"
 _PADDED = "1 <= P and P <= {H} and 1 <= Q and Q <= {H}"
+_ATTENTION = {"h": 32, "i": 2048, "j": 2048, "d": 128, "c": 128}
 OPERATORS = {
     "row_sum": Operator("x[i, k]", "s[i] += x[i, k]; y[i]:same = s[i]", "x.sum(1)"),
     "column_sum": Operator("x[i, k]", "s[k] += x[i, k]; y[k]:same = s[k]", "x.sum(0)"),
@@ -71,6 +74,20 @@ OPERATORS = {
         "top[n, h, v, c] max= x[n, 2 * h + r, 2 * v + s, c]; y[n, h, v, c]:same = top[n, h, v, c]",
         "functional.max_pool2d(x.permute(0, 3, 1, 2), 3, 2).permute(0, 2, 3, 1)",
     ),
+    "cumsum": Operator("x[i, k]", "y[i, k] scan= x[i, k]", "x.cumsum(1)"),
+    "distances": Operator(
+        "x[m, k] w[n, k]",
+        "s[m, n] += T.abs(x[m, k] - w[n, k]); y[m, n]:same = s[m, n]",
+        "(x[:, None] - w).abs().sum(2)",
+    ),
+    "causal_attention": Operator(
+        "q[h, i, d] keys[h, j, d] values[h, j, c]",
+        "s[h, i, j] += q[h, i, d] * keys[h, j, d];"
+        'z[h, i, j] = T.if_then_else(j <= i, s[h, i, j] * 0.088, T.min_value("float32")); top[h, i] max= z[h, i, j];'
+        "e[h, i, j] = T.exp(z[h, i, j] - top[h, i]); l[h, i] += e[h, i, j]; p[h, i, j]:same = e[h, i, j] / l[h, i];"
+        'o[h, i, c] += T.Cast("float32", p[h, i, j]) * values[h, j, c]; y[h, i, c]:same = o[h, i, c]',
+        "functional.scaled_dot_product_attention(q[None], keys[None], values[None], is_causal=True, scale=0.088)",
+    ),
     "linear": Operator("x[m, k] w[n, k]", _PRODUCT + "y[m, n]:same = p[m, n]", "functional.linear(x, w)"),
     "linear_bias": Operator(
         "x[m, k] w[n, k] bias[n]", _PRODUCT + "y[m, n]:same = p[m, n] + bias[n]", "functional.linear(x, w, bias)"
@@ -108,6 +125,8 @@ class Row(NamedTuple):
     operator: str
     dtype: str
     extents: dict[str, int]
+    # The axes whose extent is a symbolic size, and its name.
+    symbols: Mapping[str, str] = MappingProxyType({})
 
     def module(self) -> str:
         inputs, stages, _ = OPERATORS[self.operator]
@@ -117,7 +136,7 @@ class Row(NamedTuple):
             load = rf"\b({'|'.join(self._names)})\[[^]]*\](?!,\sT\.{self.dtype})"
             stages = re.sub(load, r'T.Cast("float32", \g<0>)', stages)
             stages = re.sub(r":same = (?!T.if_then_else)([^;]*)", rf':same = T.Cast("{self.dtype}", \1)', stages)
-        return write_module(inputs, stages, self.extents, self.dtype)
+        return write_module(inputs, stages, self.extents | self.symbols, self.dtype)
 
     def peer(self) -> str:
         body = OPERATORS[self.operator].peer.format(**self.extents)
@@ -146,8 +165,12 @@ def _operators() -> Iterator[Row]:
         ("cosine_similarity", "float32", {"i": 16384, "k": 768}),
         ("batch_norm", "float32", {"n": 32, "c": 256, "k": 784}),
         ("max_pool", "float16", {"n": 32, "P": 113, "h": 56, "v": 56, "c": 64, "r": 3, "s": 3}),
+        ("cumsum", "float32", {"i": 4096, "k": 4096}),
+        ("distances", "float32", {"m": 4096, "n": 4096, "k": 128}),
+        ("causal_attention", "float16", _ATTENTION),
     ):
         yield Row(operator, operator, dtype, extents)
+    yield Row("cumsum_logits", "cumsum", "float32", {"i": 32, "k": 128256})
 
 
 def _layers() -> Iterator[Row]:
@@ -169,6 +192,20 @@ def _layers() -> Iterator[Row]:
         yield Row(f"resnet_3x3_m{batch * (side // stride) ** 2}", "convolution", "float16", extents)
 
 
+def _symbolic() -> Iterator[Row]:
+    rows, product = {"i": 8192, "k": 4096}, {"m": 2048, "n": 4096, "k": 4096}
+    for name, operator, extents, symbols in (
+        ("layer_norm_rows", "layer_norm", rows, {"i": "M"}),
+        ("softmax_both", "softmax", rows, {"i": "M", "k": "N"}),
+        ("swiglu_both", "swiglu", rows, {"i": "M", "k": "N"}),
+        ("linear_16_rows", "linear", product | {"m": 16}, {"m": "M"}),
+        ("linear_2048_rows", "linear", product, {"m": "M"}),
+        ("linear_all", "linear", product, {"m": "M", "n": "N", "k": "K"}),
+        ("causal_attention_length", "causal_attention", _ATTENTION, {"i": "M", "j": "M"}),
+    ):
+        yield Row(name, operator, "float16", extents, symbols)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -180,11 +217,12 @@ def main() -> None:
         index = json.loads((options.board / "index.json").read_text())
         for path in options.board.rglob("*.py"):
             shutil.copyfile(path, folder / path.relative_to(options.board))
-    for group, rows in (("shapes", _shapes()), ("operators", _operators()), ("layers", _layers())):
+    groups = {"shapes": _shapes(), "operators": _operators(), "layers": _layers(), "symbolic": _symbolic()}
+    for group, rows in groups.items():
         for row in rows:
             (folder / f"{row.name}.py").write_text(row.module())
             (folder / "peers" / f"{row.name}.py").write_text(row.peer())
-            index[row.name] = {"group": group}
+            index[row.name] = {"group": group, "sizes": {name: row.extents[axis] for axis, name in row.symbols.items()}}
     (folder / "index.json").write_text(json.dumps(index, indent=1))
 
 

@@ -3,7 +3,7 @@
     python bench/throughput.py ../shared/board softmax_logits layer_norm matmul_4k --job llama_layer.py --out loop
 
 Each row gets one long search through the service. Its trials give the rate, the time from submitting the job to a
-kernel within 3% of the final one, and a recorded space for strategies.py; the worker's memory is read after each.
+kernel within 3% of the final one, and a recorded space for strategies.py.
 Then a near shape of each row is tuned warm, in that database, and cold, in none. Choose rows of different structure,
 since otherwise one row's search starts from another's. Under --out go the files that board.py writes.
 """
@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import re
 import statistics
 from collections.abc import Sequence
@@ -25,23 +24,6 @@ from loomtune.compiler.script import parse, select_function
 from loomtune.tuner import devices
 
 _NEAR_ENOUGH = 1.03
-
-
-def resident_mib() -> dict[str, int]:
-    """Of this process, which holds the worker, and of its builders and device process together."""
-
-    def of(pid: str) -> int:
-        return int(Path("/proc", pid, "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-    children = [path.parent.name for path in Path("/proc").glob("[0-9]*/stat") if _parent(path) == os.getpid()]
-    return {"worker_mib": of("self") >> 20, "children_mib": sum(map(of, children)) >> 20}
-
-
-def _parent(stat: Path) -> int | None:
-    try:
-        return int(stat.read_text().rpartition(")")[2].split()[1])
-    except OSError:
-        return None
 
 
 def near_shape(text: str) -> str:
@@ -73,22 +55,21 @@ def _table(heads: Sequence[str], rows: dict[str, Sequence[float | None]], groups
 
 
 def report(records: dict[tuple[str, str], Record], groups: dict[str, str]) -> str:
-    longs, starts, total = {}, {}, 0
+    longs, starts = {}, {}
     for row in groups:
         if "progress" in (long := records.get((row, "long"), {})):
-            total += _trials(long)
             longs[row] = [
                 *(long["latency_us"], _trials(long), long["space"], long["verified"] / long["seconds"]),
-                *(*reached(long, long["latency_us"]), total, long["worker_mib"], long["children_mib"]),
+                *reached(long, long["latency_us"]),
             ]
         if all("progress" in records.get((row, run), {}) for run in ("cold", "warm")):
             both = cold, warm = records[row, "cold"], records[row, "warm"]
             best = min(cold["latency_us"], warm["latency_us"])
             figures = [(each["latency_us"], _trials(each), reached(each, best)[0], each["seconds"]) for each in both]
             starts[row] = [*figures[0], *figures[1], cold["phases_ms"]["draft"]]
-    heads = ["µs", "Trials", "Space", "Verified a second", "Trials to 3%", "Seconds to 3%", "All trials so far"]
+    heads = ["µs", "Trials", "Space", "Verified a second", "Trials to 3%", "Seconds to 3%"]
     pairs = [f"{run} {what}" for run in ("Cold", "Warm") for what in ("µs", "trials", "trials to 3%", "seconds")]
-    tables = (longs, [*heads, "Worker MiB", "Children MiB"]), (starts, [*pairs, "Schedule and lower, ms"])
+    tables = (longs, heads), (starts, [*pairs, "Schedule and lower, ms"])
     return "\n".join(_table(heads, rows, groups) for rows, heads in tables if rows)
 
 
@@ -110,7 +91,7 @@ def main() -> None:
 
     def run(row: str, name: str, text: str, tune: Tune, budget: Record) -> None:
         try:
-            record = tune_row(f"{row} {name}", text, tune, budget, options.out) | resident_mib()
+            record = tune_row(f"{row} {name}", text, tune, budget, options.out)
         except RefusalError as error:
             print(row, name, "was refused:", error, flush=True)
             return
@@ -125,8 +106,6 @@ def main() -> None:
         if options.job:
             job = tune(options.job.read_text("utf-8-sig"), {})
             print(f"{options.job.stem}: {job['functions']}, {len(job['trials'])} trials, {job['seconds']:.1f} s")
-        total = sum(map(_trials, records.values())) + (len(job["trials"]) if options.job else 0)
-        print(f"after {total} trials: {resident_mib()}", flush=True)
     with through_tuner(options) as tune:
         for row, text in texts.items():
             run(row, "cold", near_shape(text), tune, {})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,12 @@ from loomtune.compiler.target import Target
 _rows: dict[Path, Any] = {}
 
 
-def prepare(path: Path, target: Target, schedule: str, modes: Sequence[str]) -> dict[str, Any]:
+def prepare(
+    path: Path, target: Target, schedule: str, sizes: Mapping[str, int], modes: Sequence[str]
+) -> dict[str, Any]:
     from peers.row import Row
 
-    _rows[path] = Row(path, target, schedule)
+    _rows[path] = Row(path, target, schedule, sizes)
     return _rows[path].prepare(modes)
 
 

@@ -9,7 +9,7 @@ import runpy
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -61,11 +61,12 @@ def _difference(ours: Tensors, theirs: Tensors) -> float:
 
 
 class Row:
-    def __init__(self, path: Path, target: Target, schedule: str) -> None:
+    def __init__(self, path: Path, target: Target, schedule: str, sizes: Mapping[str, int]) -> None:
         self._path, self._device = path, target.kind
-        self._function = function = select_function(parse(path.read_bytes()), None)
-        built = build.build(function, target, schedule)
-        offsets, total = workspace_layout(built.plan, ())
+        written = select_function(parse(path.read_bytes()), None)
+        self._function = function = workload.at_sizes(written, sizes)
+        built, self._sizes = build.build(written, target, schedule), [sizes[each.name] for each in written.symbols]
+        offsets, total = workspace_layout(built.plan, self._sizes)
         self._workspace = torch.zeros(total + 1, dtype=torch.uint8, device=self._device)
         self._addresses = [self._workspace.data_ptr() + offset for offset in offsets]
         self._program = (CudaProgram if target.is_gpu else CpuProgram)(built.plan, built.binary)
@@ -91,7 +92,7 @@ class Row:
         return [tensor for tensor, is_input in zip(operands, self._is_input, strict=True) if is_input]
 
     def _ours(self, operands: Tensors) -> Callable[[], None]:
-        call = self._program.bind([*(tensor.data_ptr() for tensor in operands), *self._addresses])
+        call = self._program.bind([*(tensor.data_ptr() for tensor in operands), *self._addresses], self._sizes)
         return call if self._device == "cpu" else lambda: call(torch.cuda.current_stream().cuda_stream)
 
     def _peer(self, inputs: Tensors, outputs: Tensors) -> tuple[str, Callable[..., Any]]:

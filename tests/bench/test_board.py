@@ -32,5 +32,5 @@ def test_the_references_of_the_sweeps_compile_for_a_card(tmp_path):
     index = json.loads((tmp_path / "index.json").read_text())
     assert sum(row["group"] == "layers" for row in index.values()) == 12
     for name in list(index)[::4]:
-        setup = Problem(Task((tmp_path / f"{name}.py").read_text()), CUDA).setup(None)
+        setup = Problem(Task((tmp_path / f"{name}.py").read_text(), sizes=index[name]["sizes"]), CUDA).setup(None)
         assert setup.oracle.binary.startswith(b"\x7fELF")

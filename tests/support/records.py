@@ -7,6 +7,7 @@ from loomtune.service.export import export
 from loomtune.service.models import Best
 from loomtune.tuner import devices
 from loomtune.tuner.rules import search_space
+from support.operators import attention
 from support.workloads import function_of, row_sum, script, stage
 
 
@@ -43,6 +44,8 @@ ANY_ROWS = row_sum("n", 96, symbols="[n]")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # On a card, it takes tensor maps, a cluster and most of the shared memory.
 PRODUCT = (EXAMPLES / "modules" / "linear_relu.py").read_text().replace("256", "1024")
+# On a card, its tensor maps have symbolic extents.
+ANY_ATTENTION = attention(2, "M", "N", 64)
 # Two launches with a temporary between them, of any size.
 TWO_STEPS = script(
     {"x": ("(n, 32)", "float32"), "y": ("(n, 32)", "float32")},

@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 
 from loomtune.service.export import export
-from support.records import EXAMPLES, GATHER, LONG_SUM, PRODUCT, TWO_STEPS, first_schedule, record, two_steps
+from support.records import (
+    ANY_ATTENTION,
+    EXAMPLES,
+    GATHER,
+    LONG_SUM,
+    PRODUCT,
+    TWO_STEPS,
+    first_schedule,
+    record,
+    two_steps,
+)
 from support.workloads import script, softmax, stage
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
@@ -80,6 +90,9 @@ def test_c_takes_any_names_and_needs_no_flags_for_vectors(launch):
 def test_cuda_builds_into_the_example_program_beside_other_exports(tmp_path):
     texts = {"product": PRODUCT, "long_sum": LONG_SUM, "gather": GATHER}
     records = {"steps": two_variants("cuda")} | {name: record(text, "cuda") for name, text in texts.items()}
+    records["attention"] = record(
+        ANY_ATTENTION, "cuda", ({"M": 1024, "N": 1024}, first_schedule(ANY_ATTENTION, "cuda"))
+    )
     records["rms_norm"] = record((EXAMPLES / "modules" / "rms_norm.py").read_text(), "cuda", ({"tokens": 8}, ""))
     done = built(tmp_path, ["nvcc", "-arch=sm_90a", "-I.", EXAMPLES / "call_from_cuda.cu"], ".cu", records)
     assert (done.returncode, done.stderr) == (0, "")

@@ -1,6 +1,10 @@
+import ctypes
+import subprocess
+
 import pytest
 
-from support.records import GATHER, LONG_SUM, TWO_STEPS, exported_main, first_schedule, record
+from loomtune.service.export import export
+from support.records import ANY_ATTENTION, GATHER, LONG_SUM, TWO_STEPS, exported_main, first_schedule, record
 from support.workloads import needs_card
 
 pytestmark = needs_card
@@ -35,6 +39,34 @@ def test_several_kernels_at_changing_sizes(torch):
     for rows in (3, 20_000, 0, 77):
         main(x := small_integers(torch, rows, 32), y := torch.empty_like(x))
         assert torch.equal(y, (x * x.sum(0)).sum(1).flip(0)[:, None] + x.sum(0))
+
+
+def compiled_main(best, folder):
+    (folder / "tuned.cu").write_text(export(best, "cuda", "tuned"))
+    flags = ["-gencode", "arch=compute_90a,code=sm_90a", "-shared", "-Xcompiler", "-fPIC"]
+    subprocess.run(["nvcc", *flags, "tuned.cu", "-o", "tuned.so"], cwd=folder, check=True)
+    launch, state = ctypes.CDLL(folder / "tuned.so").tuned_launch, (ctypes.c_void_p * 8)()
+
+    def main(q, key, v, y):
+        words = [*(each.data_ptr() for each in (q, key, v, y)), q.shape[1], key.shape[1], 0]
+        assert launch(state, *map(ctypes.c_int64, words)) == 0
+
+    return main
+
+
+@pytest.mark.parametrize("form", ["python", "cuda"])
+def test_tensor_maps_follow_the_sizes_down_to_none(torch, tmp_path, form):
+    best = record(
+        ANY_ATTENTION, "cuda", (sizes := {"M": 512, "N": 512}, first_schedule(ANY_ATTENTION, "cuda", **sizes))
+    )
+    if best.machine["capability"] != 90:
+        pytest.skip("no copy engine on this card")
+    main = exported_main(best) if form == "python" else compiled_main(best, tmp_path)
+    for queries, keys in ((512, 512), (1, 3001), (20_000, 77), (5, 0), (0, 9)):
+        q, key, v, y = (torch.randn(2, rows, 64, device="cuda").half() for rows in (queries, keys, keys, queries))
+        main(q, key, v, y)
+        expected = (q.float() @ key.float().mT / 8).softmax(-1) @ v.float()
+        torch.testing.assert_close(y.float(), expected, atol=4e-3, rtol=4e-3)
 
 
 def test_an_index_out_of_range_is_raised_at_once_or_after_a_replay(torch):
