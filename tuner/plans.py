@@ -50,7 +50,7 @@ def _kernel_plan(kernel: Kernel, program: Program) -> KernelPlan:
                 "buffer": (*program.params, *program.workspace).index(each.buffer),
                 "element_bytes": size_of(each.buffer.dtype),
                 "extents": [size_of_expr(extent, program.symbols) for extent in each.extents],
-                "strides": list(each.strides),
+                "strides": [size_of_expr(stride, program.symbols) for stride in each.strides],
                 "box": list(each.box),
                 "swizzle_bytes": each.swizzle_bytes,
             }

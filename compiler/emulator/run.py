@@ -138,7 +138,9 @@ def _launch(
         if all(memories[buffer].values is not None for memories in pes)
     }
     body = translate(kernel, sizes, {*pes[0], *shared}, constant)
-    maps = [
-        replace(each, extents=tuple(Const(_evaluate(n, sizes)) for n in each.extents)) for each in kernel.tensor_maps
-    ]
+
+    def fixed(exprs: Sequence[Expr]) -> tuple[Expr, ...]:
+        return tuple(Const(_evaluate(each, sizes)) for each in exprs)
+
+    maps = [replace(each, extents=fixed(each.extents), strides=fixed(each.strides)) for each in kernel.tensor_maps]
     Launch(replace(kernel, tensor_maps=tuple(maps)), grid, body, pes, shared, target, random).run()

@@ -79,18 +79,19 @@ def _box(
     tile, start = reachable(pointer, "shared")
     layout = thread.launch.kernel.tensor_maps[number]
     tensor, width, box = thread.block.memories[layout.buffer], tile.width, layout.box
+    extents, strides = ([each.low for each in numbers] for numbers in (layout.extents, layout.strides))
     require(layout.buffer.dtype == tile.buffer.dtype, "a tensor map's type differs from the shared buffer's")
-    require(len(corner) == len(box) == len(layout.extents) == len(layout.strides) + 1 <= 5, "a box has the wrong rank")
+    require(len(corner) == len(box) == len(extents) == len(strides) + 1 <= 5, "a box has the wrong rank")
     require(all(0 < side <= 256 for side in box), f"a box's sides are at most 256, not {box}")
     require(layout.swizzle_bytes in (0, box[0] * width), "a swizzled box's rows must be as long as the swizzle")
     require(layout.swizzle_bytes in (0, 32, 64, 128), f"there is no swizzle of {layout.swizzle_bytes} bytes")
-    if any(size % 16 for size in (box[0] * width, corner[0] * width, *layout.strides)):
+    if any(size % 16 for size in (box[0] * width, corner[0] * width, *strides)):
         raise EmulationError(Problem.MISALIGNED, f"the rows of a box of {layout.buffer.name} are not in 16-byte units")
-    require(all(extent.low > 0 for extent in layout.extents), "a tensor map cannot be empty")
+    require(min(extents) > 0, "a tensor map cannot be empty")
     check_aligned(pointer, 128)
     coordinates = np.indices(box[::-1]).reshape(len(box), -1)[::-1] + np.array(corner)[:, None]
-    exists = ((coordinates >= 0) & (coordinates < np.array([[extent.low] for extent in layout.extents]))).all(axis=0)
-    places = np.array([width, *layout.strides]) @ coordinates // width
+    exists = ((coordinates >= 0) & (coordinates < np.array(extents)[:, None])).all(axis=0)
+    places = np.array([width, *strides]) @ coordinates // width
     addresses = swizzled(tile.offset + (start + np.arange(len(places))) * width, layout.swizzle_bytes)
     return tensor, (addresses - tile.offset) // width, places, exists
 

@@ -23,7 +23,7 @@ class TensorMap:
     # At least 1, whatever the symbolic sizes.
     extents: tuple[Expr, ...]
     # In bytes, for each dimension but the innermost.
-    strides: tuple[int, ...]
+    strides: tuple[Expr, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
 

@@ -105,53 +105,59 @@ class BoxCopy:
 
     def describe(self, storage: Buffer, tile: Tile, rows: int) -> tuple[TensorMap, list[Expr], list[Expr]]:
         """The map for boxes of `rows` rows, the first box's coordinates, and the conditions it leaves unchecked."""
-        axes, size = (self.column, self.row), size_of(self.far.dtype)
-        terms, constant = terms_of(row_major(self.far))
-        strides = [terms.pop(axis, 0) for axis in axes]
-        rest = from_terms(terms, constant)
-        if strides[0] != 1 or strides[1] <= 0 or rest.has_load or not rest.variables.isdisjoint(axes):
-            raise refuse(self.loop, f"its loops must walk rows and contiguous columns of {self.far.buffer.name}")
-        edges = [self._edge(axis) for axis in axes]
-        others = [limit for limit in self._limits if limit.variables.isdisjoint(axes)]
+        others = [limit for limit in self._limits if limit.variables.isdisjoint((self.column, self.row))]
+        edges = [self._edge(self.column), self._edge(self.row)]
         if len(others) + sum(edge is not None for edge in edges) != len(self._limits) or (others and self.is_load):
             raise refuse(self.loop, "its condition must be one upper limit on the rows and one on the columns")
-        start = self.far.args[-1] - self.column
-        if edges[0] is None and rest.high >= 2**30 and start.variables.isdisjoint(axes):
-            # No one coordinate can hold the whole offset.
-            edges[0] = start, self.far.buffer.shape[-1]
-        for edge, stride in zip(edges, strides, strict=True):
-            rest -= edge[0] * stride if edge else ZERO
-        # Without a limit, any split of the offset into coordinates names the same elements.
-        if edges[1] is None:
-            start, rest = split_multiples(rest, strides[1])
-            edges[1] = start, _reach(start + self.row, strides[1], storage)
-        if edges[0] is None:
-            edges[0], rest = (rest, _reach(rest + self.column, 1, storage)), ZERO
-        # Bounds can be loose, but a coordinate that is one of the buffer's own subscripts stays within its extent.
-        known = dict(zip(self.far.args, self.far.buffer.shape, strict=True))
-        dimensions = [
-            (edge[0], call("min", edge[1], known.get(edge[0] + axis, edge[1])), stride)
-            for edge, axis, stride in zip(edges, axes, strides, strict=True)
-            if edge
-        ]
-        if rest is not ZERO:
-            step = alignment(rest)
-            dimensions.append((rest // step, _reach(rest // step, step, storage), step))
-        coordinates, extents, steps = zip(*dimensions, strict=True)
-        if any(step * size % 16 for step in steps[1:]) or alignment(coordinates[0]) * size % 16:
+        coordinates, extents, steps = zip(*self._dimensions(storage, edges), strict=True)
+        size = size_of(self.far.dtype)
+        in_whole_units = [coordinates[0], *steps[1:], *([] if isinstance(extents[0], Const) else extents[:1])]
+        if any(alignment(each) * size % 16 for each in in_whole_units):
             raise refuse(self.loop, f"the rows of {self.far.buffer.name} must start at multiples of 16 bytes")
-        if not all(map(is_natural, coordinates)) or max(each.low for each in extents) >= 2**31 or rows > _MOST_BOX_ROWS:
+        is_in_range = all(map(is_natural, coordinates)) and max(each.low for each in extents) < 2**31
+        if not is_in_range or rows > _MOST_BOX_ROWS:
             raise refuse(self.loop, "its box or its coordinates are out of the copy engine's range")
-        if not isinstance(extents[0], Const):
-            raise refuse(self.loop, f"the rows of {self.far.buffer.name} must have a constant length")
         box, nonzero = (tile.width, rows, 1)[: len(extents)], tuple(call("max", extent, ONE) for extent in extents)
         # Coordinates have 32 bits, and a map cannot be empty, so a box beyond a symbolic edge moves to the map's own.
         corner = [
             at if isinstance(extent, Const) and at.high < 2**31 else call("select", lt(at, extent), at, end)
             for at, extent, end in zip(coordinates, extents, nonzero, strict=True)
         ]
-        tensor_map = TensorMap(storage, nonzero, tuple(step * size for step in steps[1:]), box, tile.swizzle_bytes)
-        return tensor_map, corner, others
+        strides = tuple(call("max", step * size, Const(16)) for step in steps[1:])
+        return TensorMap(storage, nonzero, strides, box, tile.swizzle_bytes), corner, others
+
+    def _dimensions(self, storage: Buffer, edges: list[tuple[Expr, Expr] | None]) -> list[tuple[Expr, Expr, Expr]]:
+        """Each one's first coordinate, extent and stride in elements. An edge has the first two."""
+        axes, offset, shape = (self.column, self.row), row_major(self.far), self.far.buffer.shape
+        strides = [substitute(offset, {axis: axis + 1}) - offset for axis in axes]
+        rest = offset - self.column - self.row * strides[1]
+        is_walk = is_size(strides[1]) and strides[1].low >= 0 < strides[1].high and rest.variables.isdisjoint(axes)
+        if strides[0] is not ONE or not is_walk or rest.has_load:
+            raise refuse(self.loop, f"its loops must walk rows and contiguous columns of {self.far.buffer.name}")
+        # Where no one coordinate could hold the offset, the buffer's own subscripts share it.
+        for place, (axis, index, extent) in enumerate(zip(axes, self.far.args[::-1], shape[::-1], strict=False)):
+            is_needed = not isinstance(strides[1], Const) or (rest.high >= 2**30 and axis is self.column)
+            if edges[place] is None and is_needed and (index - axis).variables.isdisjoint(axes):
+                edges[place] = index - axis, extent
+        for edge, stride in zip(edges, strides, strict=True):
+            rest -= edge[0] * stride if edge else ZERO
+        # Without a limit, any split of the offset into coordinates names the same elements.
+        if edges[1] is None:
+            start, rest = split_multiples(rest, strides[1].low) if isinstance(strides[1], Const) else (ZERO, rest)
+            edges[1] = start, _reach(start + self.row, strides[1], storage)
+        if edges[0] is None:
+            edges[0], rest = (rest, _reach(rest + self.column, ONE, storage)), ZERO
+        # Bounds can be loose, but a coordinate that is one of the buffer's own subscripts stays within its extent.
+        known = dict(zip(self.far.args, shape, strict=True))
+        dimensions = [
+            (edge[0], call("min", edge[1], known.get(edge[0] + axis, edge[1])), stride)
+            for edge, axis, stride in zip(edges, axes, strides, strict=True)
+            if edge
+        ]
+        if rest is not ZERO:
+            step = Const(alignment(rest))
+            dimensions.append((rest // step, _reach(rest // step, step, storage), step))
+        return dimensions
 
     def _edge(self, axis: Var) -> tuple[Expr, Expr] | None:
         for limit in self._limits:
@@ -167,7 +173,7 @@ class BoxCopy:
         return None
 
 
-def _reach(coordinate: Expr, stride: int, storage: Buffer) -> Expr:
+def _reach(coordinate: Expr, stride: Expr, storage: Buffer) -> Expr:
     """An extent that the coordinate stays below."""
     return Const(coordinate.high + 1) if coordinate.high < 2**31 else ceildiv(storage.size, stride)
 

@@ -194,7 +194,7 @@ class Launcher:
             lines += [
                 f"alignas(128) CUtensorMap map{at};",
                 f"const int64_t extents{at}[] = {{{_listed(map(self._size, each['extents']))}}};",
-                f"const cuuint64_t strides{at}[] = {{{_listed(each['strides'] or [0])}}};",
+                f"const int64_t strides{at}[] = {{{_listed(map(self._size, each['strides'] or [0]))}}};",
                 f"const cuuint32_t box{at}[] = {{{_listed(each['box'])}}};",
                 f"TRY(encode_map(&map{at}, buffers[{each['buffer']}], {kind}, {len(each['box'])},",
                 f"               extents{at}, strides{at}, box{at}, {swizzle}));",

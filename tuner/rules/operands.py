@@ -14,7 +14,7 @@ from loomtune.compiler.ir.traverse import loads, substitute
 from loomtune.compiler.lower.pipeline import Registers, share_registers
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
 from loomtune.compiler.target import WARP, Target
-from loomtune.tuner.rules.stages import Sizes
+from loomtune.tuner.rules.stages import Sizes, is_fixed
 
 PRODUCER_WARPS = 4
 # Shared memory to leave for a kernel's rings.
@@ -36,6 +36,8 @@ class Operand(NamedTuple):
     # The elements that one aligned access can fetch.
     lanes: int
     stored_bytes: int
+    # Whether its rows have a constant length.
+    is_fixed: bool
 
 
 def describe(value: Expr, side: Sequence[Var], depth: Sequence[Var], sizes: Sizes, target: Target) -> Operand:
@@ -63,9 +65,9 @@ def describe(value: Expr, side: Sequence[Var], depth: Sequence[Var], sizes: Size
     rest = from_terms(terms, constant)
     is_matrix = step == 1 and stride > 0 and rest.variables.isdisjoint(flat) and not rest.has_load
     is_aligned = gcd(stride, alignment(rest)) * size % 16 == 0
-    is_box = value is load and target.capability >= 90 and isinstance(column.extent, Const) and is_matrix and is_aligned
+    is_box = value is load and target.capability >= 90 and is_fixed(along) and is_matrix and is_aligned
     stored = sum(sizes.nbytes(each.buffer) for each in loads(value))
-    return Operand(size, depth_first, is_box, isinstance(inner, Load), lanes, stored)
+    return Operand(size, depth_first, is_box, isinstance(inner, Load), lanes, stored, is_fixed(along))
 
 
 def _aligned_run(offset: Expr, column: Var, lanes: int) -> int:
@@ -86,7 +88,8 @@ def fill_tile(schedule: Schedule, block: BlockHandle, operand: Operand, threads:
     step, *workers, lane = schedule.split(schedule.fuse(rows, columns), [None, *counts, operand.lanes])
     for loop, axis in zip(workers, ("warp", "lane") if threads is None else ("threadIdx.x",), strict=True):
         schedule.bind(loop, axis)
-    if schedule.get(step).extent.high <= 32:
+    # Unrolled, rows of symbolic length would each hold an address in two registers.
+    if schedule.get(step).extent.high <= (32 if operand.is_fixed else 4):
         schedule.unroll(step)
     if operand.is_copy and operand.lanes * operand.size >= 4 and target.capability >= 80:
         schedule.tensorize(lane, "cp.async")

@@ -87,7 +87,7 @@ class TiledProductRule(Rule):
         awkward = sum(
             1 << n
             for n, operand in enumerate(self.operands(0))
-            if not operand.is_box and (operand.lanes * operand.size < 16 or not operand.is_copy)
+            if not operand.is_box and (operand.lanes * operand.size < 16 or not operand.is_copy or not operand.is_fixed)
         )
         return (bits for bits in range(4) if bits & awkward == bits)
 
@@ -268,9 +268,7 @@ class TiledProductRule(Rule):
         lanes = operand.lanes if operand.lanes > 1 else 4
         plan = {"vector": lanes, "unroll": max(16 // lanes, 2), "threads": 256, "overlap": knobs["overlap"]}
         flat_schedule(schedule, [stage_named(schedule, source)], plan)
-        product = self.product(knobs["swap"])
-        along = (product.left, product.right)[side] if operand.depth_first else product.depth
-        is_box = self.target.capability >= 90 and is_fixed(along)
+        is_box = self.target.capability >= 90
         packed = operand._replace(
             is_box=is_box, is_copy=True, lanes=gcd(self.target.vector_bytes // operand.size, knobs["depth"])
         )

@@ -118,7 +118,7 @@ class _TensorMap:
         self._head = (c_void_p(self.address), _TENSOR_MAP_TYPES[plan["element_bytes"]], rank)
         self._tail = (
             (c_uint64 * rank)(*extents),
-            (c_uint64 * rank)(*plan["strides"]),
+            (c_uint64 * rank)(*(evaluate(stride, sizes) for stride in plan["strides"])),
             (c_uint * rank)(*plan["box"]),
             (c_uint * rank)(*[1] * rank),
             _NO_INTERLEAVE,

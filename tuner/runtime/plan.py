@@ -28,7 +28,7 @@ class TensorMapPlan(TypedDict):
     buffer: int
     element_bytes: int
     extents: list[Size]
-    strides: list[int]
+    strides: list[Size]
     box: list[int]
     swizzle_bytes: int
 

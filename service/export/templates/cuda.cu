@@ -51,7 +51,7 @@ int ${name}_check(${name}_state *state) {
 
 // The encoder is the driver's. Asking the runtime for it spares linking with -lcuda.
 [[maybe_unused]] static int encode_map(CUtensorMap *map, void *buffer, CUtensorMapDataType type, unsigned rank,
-                                       const int64_t *extents, const cuuint64_t *strides, const cuuint32_t *box,
+                                       const int64_t *extents, const int64_t *strides, const cuuint32_t *box,
                                        CUtensorMapSwizzle swizzle) {
   static void *const encoder = [] {
     void *found = nullptr;
@@ -63,14 +63,16 @@ int ${name}_check(${name}_state *state) {
     return found;
   }();
   if (!encoder) return cudaErrorInsufficientDriver;
-  cuuint64_t lengths[5];
-  for (unsigned at = 0; at < rank; ++at)
+  cuuint64_t lengths[5], pitches[5] = {};
+  for (unsigned at = 0; at < rank; ++at) {
     if ((lengths[at] = extents[at]) > $largest_map_extent) return LOOMTUNE_BAD_SIZE;
+    if (at) pitches[at - 1] = strides[at - 1];
+  }
   // An empty array may have any address or none. It is never read, but the driver wants an aligned one.
   if (!buffer || (uintptr_t)buffer % 16) buffer = (void *)16;
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   auto encode = [&] {
-    return ((decltype(&cuTensorMapEncodeTiled))encoder)(map, type, rank, buffer, lengths, strides, box, steps,
+    return ((decltype(&cuTensorMapEncodeTiled))encoder)(map, type, rank, buffer, lengths, pitches, box, steps,
                                                         CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                                         CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

@@ -12,8 +12,8 @@ from loomtune.compiler.ir.stmt import seq
 from support.kernels import Grid, do, local, put, shared
 
 
-def tensor_map(buffer, extents, *rest):
-    return TensorMap(buffer, tuple(map(Const, extents)), *rest)
+def tensor_map(buffer, extents, strides, *rest):
+    return TensorMap(buffer, tuple(map(Const, extents)), tuple(map(Const, strides)), *rest)
 
 
 def operands(dtype, *shapes):

@@ -21,6 +21,12 @@ CASES = {
     "split depth": (operators.matmul("M", 64, 1024), {"rule": "wgmma", "parts": 2}, [8], [[21]]),
     "batch": (operators.matmul("M", 32, 64, batch="B"), {"store_columns": 32}, [6, 64], [[2, 70], [0, 5]]),
     "every side": (operators.matmul("M", "N", "K"), {"rule": "wgmma", "pack": 0}, [64, 32, 64], [[9, 7, 5], [3, 8, 0]]),
+    "packed": (
+        operators.matmul("M", "N", "K", batch=2),
+        {"rule": "wgmma", "pack": 3},
+        [256, 128, 64],
+        [[9, 7, 5], [3, 8, 0]],
+    ),
     "float32": (operators.matmul("M", 64, 52, "float32"), {"rule": "register tile"}, [40], [[9]]),
     "attention": (operators.attention(2, "M", "N", 32), {"columns": 32}, [64, 64], [[70, 33], [3, 0]]),
     "causal attention": (ATTENTION, {"teams": 1, "columns": 32}, [1, 128, 128], [[2, 70, 41]]),
@@ -42,7 +48,7 @@ def test_a_kernel_is_right_at_other_sizes(name):
     subject = Subject(text, sizes=dict(zip(names, sample, strict=True)))
     option = subject.options(**knobs)[0]
     program = subject.check(option)
-    assert len(program.kernels) == 1
+    assert len(program.kernels) == 1 + option.knobs.get("pack", 0).bit_count()
     replayed = apply_trace(subject.function, str(subject.scheduled(option).trace))
     assert build.emit(lower(replayed.function, SMALL_CARD), SMALL_CARD) == build.emit(program, SMALL_CARD)
     for sizes in others:
