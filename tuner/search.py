@@ -202,7 +202,9 @@ class Search:
         if task.trials is not None or task.strategy == "exhaustive":
             return ""
         target = self._engine.info.target
-        is_near_floor = target.kind == "cuda" and best <= _NEAR_FLOOR * self._outline.cost.floor_us(target)
+        # Operations are no floor, since a kernel may skip those under a mask.
+        floor_us = self._outline.cost._replace(flops=0).floor_us(target)
+        is_near_floor = target.kind == "cuda" and best <= _NEAR_FLOOR * floor_us
         if is_near_floor and self._measured >= strategy.patience // 6:
             return "the best kernel is near the device's limit"
         if strategy.has_converged:

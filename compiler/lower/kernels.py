@@ -22,7 +22,7 @@ from loomtune.compiler.lower.pipeline import Specialiser, ops_in
 from loomtune.compiler.lower.sites import Sites
 from loomtune.compiler.lower.storage import GpuPlacement, Home, Homes, conflict, has_own_accumulators, place_on_cpu
 from loomtune.compiler.lower.threads import ThreadProgram, allocations
-from loomtune.compiler.lower.tidy import finish_leaves, unroll_registers
+from loomtune.compiler.lower.tidy import finish_leaves, hoist_divisions, unroll_registers
 from loomtune.compiler.lower.tiles import swizzle_accesses
 from loomtune.compiler.lower.vectorize import vectorize
 from loomtune.compiler.target import Target
@@ -61,7 +61,10 @@ def gpu_kernel(body: Stmt, sites: Sites, context: Context, name: str) -> Kernel:
         body = roles.split(_without("cluster_wait", body), resident := resident or 1)
         thread, setup, is_wait_deferred = roles.thread, [*setup, *roles.setup], False
     body = seq([*allreducer.allocations, _start(thread, launch.cluster, setup, is_wait_deferred), body])
-    body, shared_bytes = _arrange_shared(unroll_registers(finish_leaves(body)), context)
+    body = unroll_registers(finish_leaves(body))
+    if symbols := context.function.symbols:
+        body = hoist_divisions(body, frozenset((*symbols, launch.block, thread)))
+    body, shared_bytes = _arrange_shared(body, context)
     return Kernel(
         name,
         launch.block,

@@ -8,8 +8,8 @@ from loomtune.compiler.arith.region import for_all
 from loomtune.compiler.ir import TRUE, Block, Call, Const, Evaluate, Expr, For, If, Let, Load, Stmt, Store, Var
 from loomtune.compiler.ir.build import all_of, call, conjuncts, with_args
 from loomtune.compiler.ir.dtypes import INDEX, POINTER
-from loomtune.compiler.ir.stmt import NOTHING, SERIAL, UNROLLED, VECTORIZED, seq, when
-from loomtune.compiler.ir.traverse import children, expressions, loads, map_children, nodes, walk
+from loomtune.compiler.ir.stmt import NOTHING, SERIAL, UNROLLED, VECTORIZED, seq, statements, when
+from loomtune.compiler.ir.traverse import Rewriter, children, expressions, loads, map_children, nodes, walk
 from loomtune.compiler.lower.vectorize import evaluated_when
 
 # Larger arrays cannot stay in registers anyway.
@@ -97,3 +97,26 @@ def unroll_registers(root: Stmt) -> Stmt:
         return stmt
 
     return visit(root)
+
+
+def hoist_divisions(root: Stmt, known: frozenset[Var]) -> Stmt:
+    """Divides by a symbolic size once, as soon as the operands are known. Compilers leave such code in inner loops."""
+    ready = [node for node in nodes(*expressions(root)) if _is_symbolic_division(node) and node.variables <= known]
+    if ready:
+        # Operands come after the nodes that use them, and so are named first.
+        node = ready[-1]
+        name = Var("digit", bounds=(node.low, node.high))
+        return seq([Let(name, node), hoist_divisions(Rewriter({node: name}).stmt(root), known | {name})])
+    if isinstance(root, For):
+        return root.around(hoist_divisions(root.body, known | {root.var}))
+    parts = statements(root)
+    for place, part in enumerate(parts):
+        if isinstance(part, Let) and part.var.dtype == INDEX:
+            rest = hoist_divisions(seq(parts[place + 1 :]), known | {part.var})
+            return seq([hoist_divisions(seq(parts[:place]), known), part, rest])
+    return map_children(root, lambda child: hoist_divisions(child, known))
+
+
+def _is_symbolic_division(node: Expr) -> bool:
+    is_division = isinstance(node, Call) and node.op in ("floordiv", "floormod") and node.dtype == INDEX
+    return is_division and not isinstance(node.args[1], Const) and node.is_pure and not node.has_load

@@ -49,9 +49,10 @@ class AttentionRule(Rule):
         ):
             return False
         try:
-            self._stream(self.start.copy(), 64, 64)
+            steps = self._stream(trial := self.start.copy(), 64, 64)[1]
         except RefusalError:
             return False
+        self._is_causal = not is_size(trial.get(trial.get_loops(steps[-2])[2]).extent)
         return scores.extents(0)[:3] == [mix.extents(0)[n] for n in (0, 1, 3)] and any(self.options())
 
     def _padded(self, extent: int) -> int:
@@ -115,8 +116,10 @@ class AttentionRule(Rule):
         softmax_us = rows * (8 * columns + width + 300) / target.float32_flops * 2 * target.processors * 1e6
         hidden = min(tensor_us, softmax_us) * (1 - math.pow(rows // 64 * resident, -1.5 - knobs["turns"]))
         between = (2 - knobs["persist"] - knobs["staged"] / 3) / resident
-        each = ceil_div(keys, columns) * (tensor_us + softmax_us - hidden) + between
-        return LAUNCH_US + ceil_div(self._tiles(knobs), target.processors) * each
+        whole = ceil_div(keys, columns) * (tensor_us + softmax_us - hidden)
+        # A causal mask skips half the steps, and blocks that are dealt their tiles in advance get uneven shares.
+        each, uneven = (whole / 2, knobs["persist"] * whole / 4) if self._is_causal else (whole, 0.0)
+        return LAUNCH_US + uneven + ceil_div(self._tiles(knobs), target.processors) * (each + between)
 
     def _stream(self, schedule: Schedule, rows: int, columns: int) -> tuple[list[BlockHandle], list[BlockHandle]]:
         """The blocks that fill the three operands' tiles, and the blocks of the streaming nest."""
@@ -144,12 +147,23 @@ class AttentionRule(Rule):
         schedule.bind(team, "warpgroup" if self._warps > 1 else "warp")
         return rows
 
+    def _longest_first(self, schedule: Schedule, tile: LoopHandle, rows: int) -> LoopHandle:
+        """The last rows have the most work. They go first, in as many heads at once as keep their keys in L2."""
+        product, (batch, queries, keys, _) = self._scores.products[0], self._scores.extents(0)
+        if is_fixed([*product.batch, *product.left]):
+            most = max(self.target.cache_bytes // 2 // (2 * keys * sum(self._widths)), 1)
+            heads = max(count for count in range(1, min(batch, most) + 1) if batch % count == 0)
+            group, head, band = schedule.split(tile, [None, heads, ceil_div(queries, rows)])
+            schedule.reorder(band, head)
+            tile = schedule.fuse(group, band, head)
+        schedule.reverse(tile)
+        return tile
+
     def apply(self, schedule: Schedule, knobs: Knobs) -> None:
         rows, instruction = self._rows(knobs), self._mix.name
         (*sources, result), steps = self._stream(schedule, rows, knobs["columns"])
         scores, mix = (group.anchor.stage.handle(schedule) for group in (self._groups[0], self.group))
         batch, band, step = schedule.get_loops(mix)[:3]
-        is_causal = not is_size(schedule.get(step).extent)
         schedule.compute_at(scores, step, preserve_unit_loops=True)
         for source, loop in zip(sources, (band, step, step), strict=True):
             schedule.set_scope(source, 0, "shared")
@@ -169,9 +183,8 @@ class AttentionRule(Rule):
         plan = {"rows": rows, "columns": self._widths[1], "band": 1, "cluster": 1, "swap": 0}
         plan |= {"teams": knobs["teams"], "side_teams": 1, "store_columns": knobs["staged"] * plan["columns"]}
         tile = schedule.merge(tile, *self._mix.epilogue(schedule, self._mix.outputs(schedule, [result], 0), plan))
-        if is_causal:
-            # The last rows have the most work, so they go first.
-            schedule.reverse(tile)
+        if self._is_causal:
+            tile = self._longest_first(schedule, tile, rows)
         blocks = self.target.processors * knobs["resident_blocks"] if knobs["persist"] else 2**30
         tile, wave = schedule.persist(tile, blocks)
         launch(schedule, tile, knobs)
