@@ -155,9 +155,9 @@ class Pipeline:
             with self._lock:
                 is_new = digest not in self._by_digest
                 outcome = self._by_digest.setdefault(digest, Future())
-            outcome.add_done_callback(
-                lambda done: self.results.put(Result(candidate, done.result(), draft.schedule, digest, is_new))
-            )
+            # A callback that held the pipeline would make a cycle, and every search would outlive its end.
+            put, schedule = self.results.put, draft.schedule
+            outcome.add_done_callback(lambda done: put(Result(candidate, done.result(), schedule, digest, is_new)))
             if not is_new or self.is_stopped:
                 return
             self._compiling.add(builder)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import threading
 import time
@@ -77,6 +78,8 @@ class Worker:
         with self._busy:
             if not self._draining.is_set():
                 self._attempt(search_id, generation)
+                # The command line makes collections rare, and a search leaves its queries behind in cycles.
+                gc.collect(1)
         if self._draining.is_set():
             # DBOS hands out nothing more while this workflow lasts, and `stop` passes on whatever it had.
             self._stopped.wait()

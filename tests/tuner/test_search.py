@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 
 from loomtune.compiler.errors import RefusalError
@@ -151,3 +154,18 @@ def test_cancelling_ends_a_round_and_leaves_the_engine_usable(engine):
 def test_a_faulty_task_is_refused(engine, options, message):
     with pytest.raises(RefusalError, match=message):
         tune(engine, Task(SUM, **options))
+
+
+def test_a_search_is_freed_without_waiting_for_the_collector(engine):
+    gc.disable()
+    try:
+        with engine.search(Task(SUM, trials=2)) as search:
+            while not search.is_done:
+                search.round()
+            search.finish()
+        pipeline = weakref.ref(search.pipeline)
+        del search
+        tune(engine, Task(SUM, trials=1))
+        assert pipeline() is None
+    finally:
+        gc.enable()
