@@ -174,7 +174,7 @@ class Image:
         high, low = Var(digit.name, quotient or ceildiv(extent_of(digit), by)), Var(digit.name, by)
         if quotient is None:
             self.guards.append(lt(high * by + low, extent_of(digit)))
-        # The simplifier does not take a symbolic division apart, so its two results are named directly.
+        # The simplifier takes only some symbolic divisions apart, so the two results are named directly.
         parts = {digit: high * by + low, digit // by: high, digit % by: low}
         self._replace(cast(dict[Var, Expr], parts), [high, low])
         return True

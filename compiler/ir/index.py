@@ -200,8 +200,11 @@ def floormod(index: Expr, by: Expr) -> Expr:
 
 
 def _divide_symbolic(index: Expr, by: Expr) -> tuple[Expr, Expr]:
-    if index is ZERO or (isinstance(index, Var) and index.extent is by):
+    if index is ZERO or count_of(index) is by:
         return ZERO, index
+    for digit, factor in terms_of(index)[0].items():
+        if factor == 1 and count_of(digit) is by and (rows := exact_quotient(index - digit, by)) is not None:
+            return rows, digit
     largest, widest = max(abs(index.low), abs(index.high)), max(abs(by.low), abs(by.high), 1)
     natural = index.low >= 0 and by.low >= 0
     if natural and (whole := count_of(index)) and (quotient := exact_quotient(whole, by)):
@@ -236,9 +239,13 @@ def exact_quotient(extent: Expr, divisor: Expr) -> Expr | None:
 
 
 def count_of(digit: Expr) -> Expr | None:
-    """How many values there are of a loop's variable, or of a digit of one that was fused from several."""
+    """What a loop's variable stays below, or a digit of one that was fused, or such a digit with finer ones."""
     if isinstance(digit, Var):
         return digit.extent
+    if isinstance(digit, Affine):
+        first, step = digit.args[0], digit.coefficients[0]
+        count, rest = count_of(first), digit - first * step
+        return count * step if count and 0 <= rest.low <= rest.high < step else None
     if not isinstance(digit, Call) or digit.op not in ("floordiv", "floormod") or digit.args[1].low < 0:
         return None
     whole = count_of(digit.args[0])

@@ -12,6 +12,7 @@ from math import gcd
 from typing import NamedTuple
 
 from loomtune.compiler.arith.digits import depends_only_on
+from loomtune.compiler.arith.image import is_size
 from loomtune.compiler.arith.region import for_all
 from loomtune.compiler.ir import (
     NOTHING,
@@ -157,7 +158,8 @@ class _Vectorizer:
         varying = [each for each in conditions if not each.variables.isdisjoint(lanes)]
         result = nest(lanes, when(all_of(varying), block.body), UNROLLED)
         body, unwrapped = _unwrap(block.body, lanes)
-        if whole := for_all([*varying, *unwrapped], lanes):
+        body, inside = _within_sizes(body, lanes)
+        if whole := for_all([*varying, *unwrapped, *inside], lanes):
             wide = self._widen(statements(body)) or nest(lanes, body, UNROLLED)
             result = when(whole, wide, result)
         return Block(block.name, (), result, guard=uniform)
@@ -280,6 +282,20 @@ def _unwrap(body: Stmt, lanes: list[Var]) -> tuple[Stmt, list[Expr]]:
     }
     tests = [test for index, length in rotated.values() for test in (lt(-1, index), lt(index, length))]
     return Rewriter({node: index for node, (index, _) in rotated.items()}).stmt(body), tests
+
+
+def _within_sizes(body: Stmt, lanes: list[Var]) -> tuple[Stmt, list[Expr]]:
+    """Only the last vector of a row meets its symbolic end. Gives the body for the others, and when it may be used."""
+    choices = (node for node in nodes(*expressions(body)) if isinstance(node, Call) and node.op == "if_then_else")
+    tests: list[Expr] = [
+        test
+        for choice in choices
+        for test in conjuncts(choice.args[0])
+        if isinstance(test, Call) and test.op == "lt" and test.args[0].dtype == INDEX and not test.has_load
+        if any(is_size(atom) and factor < 0 for atom, factor in terms_of(test.args[0])[0].items())
+        if not without_lanes(test, lanes).variables.isdisjoint(lanes) and for_all([test], lanes)
+    ]
+    return (Rewriter(dict.fromkeys(tests, TRUE)).stmt(body) if tests else body), tests
 
 
 def _is_dense(position: Expr) -> bool:

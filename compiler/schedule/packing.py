@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from loomtune.compiler.arith.image import within
+from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import Axis, Block, Buffer, Call, Expr, For, Store, Var
 from loomtune.compiler.ir.build import conjuncts
@@ -66,7 +68,11 @@ def pack(sch: State, loop: LoopHandle, block: BlockRef, factor: int) -> BlockHan
     skipped = [var for var in below if var not in used]
     kept = [test for test in conjuncts(old.guard) if test.variables.isdisjoint(skipped)]
     dropped = [*(test for test in conjuncts(old.guard) if test not in kept), *(var.extent or var for var in skipped)]
-    if any(not each.variables.isdisjoint(value.variables) for each in dropped):
+    involved = {var for each in dropped for var in each.variables}
+    bounds = [within(*pair) for load in loads(value) for pair in zip(load.args, load.buffer.shape, strict=True)]
+    # A size that empties the other loops may be all that keeps the factor in bounds.
+    is_safe = all(involved.isdisjoint(bound.variables) or prove(bound, kept) for bound in bounds)
+    if not involved.isdisjoint(used) or not is_safe:
         raise RefusalError(f"whether {leaf} reads the factor depends on loops that the factor does not use")
 
     name = next(iter(loads(value))).buffer.name if inputs else old.name

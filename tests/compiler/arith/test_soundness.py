@@ -173,3 +173,15 @@ def test_digits_of_symbolic_extents_join_again(seed):
     assert flatten(digits, shape) is fused
     assert all(prove(lt(digit, extent)) for digit, extent in zip(digits, shape, strict=True))
     assert flatten(digits, [extent + 1 for extent in shape]) is not fused
+
+
+def test_a_symbolic_reshape_is_taken_apart(seed):
+    """TVM spells one as the digits of the flat offset, the first of them wrapped."""
+    n, m = Var("n"), Var("m")
+    shape = [[n, m], [n, Const(4), m], [m + 1, n * 2, Const(8)]][seed]
+    axes = [Var("axis", extent) for extent in shape]
+    first, *others = unflatten(flatten(axes, shape), shape)
+    assert [first % shape[0], *others] == axes
+    for heads in (4, 5):
+        fused = axes[0] * 4 + Var("head", heads)
+        assert (fused % (shape[0] * 4) is fused) == (heads == 4)

@@ -7,11 +7,11 @@ import pytest
 from loomtune.compiler.lower import lower
 from loomtune.compiler.schedule import apply_trace
 from loomtune.compiler.target import CUDA
-from loomtune.tuner import build, toolchain
+from loomtune.tuner import build, devices, toolchain
 from loomtune.tuner.rules import search_space
 from support import operators
 from support.spaces import SMALL_CARD, Subject
-from support.workloads import function_of, softmax
+from support.workloads import function_of, row_sum, softmax
 
 ATTENTION = operators.attention("B", "M", "N", 32, causal=True)
 # The text, the knobs, the sample and further sizes.
@@ -37,6 +37,7 @@ CASES = {
         [[1, 140, 70]],
     ),
     "softmax": (softmax("M", "N", "float16"), {"vector": 8}, [4, 1024], [[3, 1001], [5, 8], [2, 0]]),
+    "long sum": (row_sum(1, "N"), {"vector": 4, "parts": 4}, [20_000], [[4099], [3]]),
     "broadcast": (operators.bias_add("M", "N"), {"vector": 4}, [9, 64], [[7, 37], [3, 4]]),
 }
 
@@ -80,3 +81,9 @@ def test_rows_of_symbolic_length_move_16_bytes_at_a_time_with_no_barrier_between
     assert re.search(r"const uint4 \*\)\(&global0", source)
     assert re.search(r"\(uint4 \*\)\(&global1", source)
     assert "__syncthreads" not in source[source.rindex("global0") :]
+
+
+def test_a_product_on_the_cpu_is_packed_when_its_sides_share_a_size():
+    target = devices.describe("cpu")
+    space = search_space(function_of(operators.matmul("M", "M", "M", "float32")), target, {"M": 1024})
+    assert "sch.pack(" in str(space.schedule([space.parts[0][0]]).trace)
