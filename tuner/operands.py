@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from loomtune.compiler.ir import TRUE, Block, Buffer, Call, Const, Expr, For, Function, Let, Load, Stmt, Store, Var
+from loomtune.compiler.ir.build import other_operand
 from loomtune.compiler.ir.dtypes import is_integer
 from loomtune.compiler.ir.stmt import REDUCE, statements
 from loomtune.compiler.ir.traverse import (
@@ -72,10 +73,9 @@ def updates_of(block: Block, op: str) -> list[tuple[Load, Expr]]:
             continue
         if not isinstance(stmt, Store):
             return []
-        target, value = stmt.target, substitute(stmt.value, named)
-        if not isinstance(value, Call) or value.op != op or target not in value.args:
+        if (term := other_operand(substitute(stmt.value, named), op, stmt.target)) is None:
             return []
-        found.append((target, value.args[value.args[0] is target]))
+        found.append((stmt.target, term))
     buffers = {target.buffer for target, _ in found}
     is_plain = len(buffers) == len(found) and all(
         load.buffer not in buffers for _, term in found for load in loads(term)

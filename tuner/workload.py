@@ -12,6 +12,7 @@ from loomtune.compiler.ir import Block, Buffer, Call, Expr, For, Function, Stmt,
 from loomtune.compiler.ir.dtypes import BITS, FLOATS, size_of
 from loomtune.compiler.ir.expr import LARGEST_SIZE
 from loomtune.compiler.ir.key import specialize
+from loomtune.compiler.ir.products import multiplicands
 from loomtune.compiler.ir.stmt import REDUCE
 from loomtune.compiler.ir.traverse import buffers_written, children, expressions, loads, nodes, operands, walk
 from loomtune.compiler.target import Target
@@ -77,11 +78,8 @@ def _with_counts(stmt: Stmt, count: int = 1) -> Iterator[tuple[Stmt, int]]:
 
 def _factors(term: Expr) -> list[Buffer]:
     """The buffers that a term multiplies, if it is a product of two different elements."""
-    while isinstance(term, Call) and term.op == "cast":
-        term = term.args[0]
-    if not isinstance(term, Call) or term.op != "mul" or term.args[0] is term.args[1]:
-        return []
-    return [load.buffer for load in loads(term)] if all(arg.has_load for arg in term.args) else []
+    sides = [side for side in dict.fromkeys(multiplicands(term)) if side.has_load]
+    return [load.buffer for load in loads(*sides)] if len(sides) == 2 else []
 
 
 def cost(function: Function, sizes: Mapping[str, int] | None = None) -> Cost:

@@ -10,8 +10,8 @@ from collections.abc import Collection, Sequence
 from math import gcd
 from typing import NamedTuple
 
-from loomtune.compiler.ir import TRUE, ZERO, Call, Const, Expr, Load, Var
-from loomtune.compiler.ir.build import conjuncts, flatten
+from loomtune.compiler.ir import TRUE, ZERO, Const, Expr, Load, Var
+from loomtune.compiler.ir.build import conjuncts, flatten, is_ordering
 from loomtune.compiler.ir.dtypes import INDEX
 from loomtune.compiler.ir.index import Terms, division_of, from_terms, linear, split_multiples, terms_of
 from loomtune.compiler.ir.traverse import nodes, substitute
@@ -69,8 +69,7 @@ def _highest_atom(atom: Expr, guard: Expr) -> int:
 
 
 def _limits(guard: Expr) -> list[tuple[Expr, int]]:
-    tests = [each for each in conjuncts(guard) if isinstance(each, Call) and each.op == "lt"]
-    return [(each.args[0], each.args[1].low) for each in tests if each.args[0].dtype == INDEX]
+    return [(each.args[0], each.args[1].low) for each in conjuncts(guard) if is_ordering(each)]
 
 
 def dimension(subscripts: Sequence[Expr], guards: Sequence[Expr], outer: Collection[Var]) -> Dimension | None:

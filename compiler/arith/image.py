@@ -11,8 +11,7 @@ from typing import NamedTuple, cast
 from loomtune.compiler.arith.digits import Access, is_symbol
 from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.ir import ONE, ZERO, Affine, Call, Const, Expr, Var
-from loomtune.compiler.ir.build import all_of, binary, conjuncts, eq, le, lt
-from loomtune.compiler.ir.dtypes import INDEX
+from loomtune.compiler.ir.build import all_of, binary, conjuncts, eq, is_ordering, le, lt
 from loomtune.compiler.ir.index import ceildiv, coarsen, exact_quotient, linear, terms_of
 from loomtune.compiler.ir.traverse import Rewriter, substitute
 
@@ -33,7 +32,7 @@ def within(index: Expr, extent: Expr) -> Expr:
 
 
 def _upper_bound(condition: Expr) -> tuple[Expr, int] | None:
-    if isinstance(condition, Call) and condition.op == "lt" and condition.args[0].dtype == INDEX:
+    if is_ordering(condition):
         return condition.args[0], condition.args[1].low
     return None
 

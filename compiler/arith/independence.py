@@ -9,7 +9,7 @@ from loomtune.compiler.arith.digits import Access, bounds_under, dimensions, gen
 from loomtune.compiler.arith.image import is_size
 from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.ir import TRUE, ZERO, Affine, Buffer, Call, Const, Expr, Load, Var
-from loomtune.compiler.ir.build import all_of, conjuncts, flatten, le, lt, product
+from loomtune.compiler.ir.build import all_of, conjuncts, flatten, is_ordering, le, lt, product
 from loomtune.compiler.ir.dtypes import INDEX
 from loomtune.compiler.ir.index import (
     Terms,
@@ -101,7 +101,7 @@ class _Knowledge:
         self._sums = [*fixed, *subscripts]
         self._limited: dict[Expr, Var] = {}
         for condition in conjuncts(guard):
-            if isinstance(condition, Call) and condition.op == "lt" and condition.args[0].dtype == INDEX:
+            if is_ordering(condition):
                 value, limit = condition.args
                 if value.low == limit.low - 1:
                     self._sums.append(value)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from math import gcd
 
 from loomtune.compiler.ir import FALSE, TRUE, Affine, Call, Const, Expr, Var
-from loomtune.compiler.ir.build import all_of, call, conjuncts, le, lt
+from loomtune.compiler.ir.build import all_of, call, conjuncts, is_ordering, le, lt
 from loomtune.compiler.ir.dtypes import INDEX
 from loomtune.compiler.ir.index import Terms, count_of, terms_of
 
@@ -36,10 +36,7 @@ def prove(condition: Expr, facts: Iterable[Expr] = ()) -> bool:
         return prove(le(left, right), known) and prove(le(right, left), known)
     if condition.op != "lt":
         return False
-    orderings = (
-        fact.args for fact in known if isinstance(fact, Call) and fact.op == "lt" and fact.args[0].dtype == INDEX
-    )
-    if any((left - right - small + large).high <= 0 for small, large in orderings):
+    if any((left - right - fact.args[0] + fact.args[1]).high <= 0 for fact in filter(is_ordering, known)):
         return True
     return _contradict([*known, call("not", condition)]) or _by_multiplying_out(left - right, known)
 

@@ -9,8 +9,7 @@ from math import gcd, prod
 from loomtune.compiler.arith.image import Image, extent_of, is_size, within
 from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.ir import ONE, TRUE, ZERO, Call, Const, Expr, Var
-from loomtune.compiler.ir.build import all_of, conjuncts, is_negative, le, with_args
-from loomtune.compiler.ir.dtypes import INDEX
+from loomtune.compiler.ir.build import all_of, conjuncts, is_negative, is_ordering, le, with_args
 from loomtune.compiler.ir.index import alignment, division_of, from_terms, linear, terms_of
 from loomtune.compiler.ir.traverse import Rewriter
 
@@ -64,12 +63,7 @@ def for_all(conditions: Sequence[Expr], variables: Collection[Var]) -> Expr | No
     """A condition without the variables under which these hold for all their values."""
     found = []
     for condition in (each for each in conditions if each is not TRUE):
-        if (
-            not isinstance(condition, Call)
-            or condition.op != "lt"
-            or condition.args[0].dtype != INDEX
-            or condition.has_load
-        ):
+        if not is_ordering(condition) or condition.has_load:
             return None
         gap = condition.args[0] - condition.args[1]
         moving = from_terms({atom: n for atom, n in terms_of(gap)[0].items() if atom.variables.issubset(variables)})

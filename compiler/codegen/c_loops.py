@@ -23,7 +23,7 @@ from loomtune.compiler.ir import (
     Var,
     While,
 )
-from loomtune.compiler.ir.build import all_of, call, is_negative, lt
+from loomtune.compiler.ir.build import all_of, call, is_negative, is_ordering, lt
 from loomtune.compiler.ir.dtypes import BITS, INDEX
 from loomtune.compiler.ir.index import ceildiv, from_terms, terms_of
 from loomtune.compiler.ir.stmt import SERIAL, UNROLLED, VECTORIZED, seq, statements, when
@@ -154,7 +154,7 @@ def _comparisons(condition: Expr, outcome: bool) -> Iterator[tuple[Expr, bool]]:
     elif condition.op == ("and" if outcome else "or"):
         for side in condition.args:
             yield from _comparisons(side, outcome)
-    elif condition.op == "lt" and condition.args[0].dtype == INDEX and not condition.has_load:
+    elif is_ordering(condition) and not condition.has_load:
         yield condition, outcome
 
 

@@ -127,6 +127,18 @@ def is_negative(gap: Expr) -> Expr:
     return Call("lt", (index.from_terms(terms), Const(-offset)), BOOL)
 
 
+def is_ordering(condition: Expr) -> bool:
+    """Whether it has that form."""
+    return isinstance(condition, Call) and condition.op == "lt" and condition.args[0].dtype == INDEX
+
+
+def other_operand(value: Expr, op: str, known: Expr) -> Expr | None:
+    """The `x` of `op(known, x)`, in either order."""
+    if isinstance(value, Call) and value.op == op and known in value.args:
+        return value.args[value.args[0] is known]
+    return None
+
+
 def _logic(op: str, args: tuple[Expr, ...], dtype: str) -> Expr:
     first, last = args[0], args[-1]
     if op == "not":
@@ -134,7 +146,7 @@ def _logic(op: str, args: tuple[Expr, ...], dtype: str) -> Expr:
             return FALSE if first.value else TRUE
         if isinstance(first, Call) and first.op == "not":
             return first.args[0]
-        if isinstance(first, Call) and first.op == "lt" and first.args[0].dtype == INDEX:
+        if is_ordering(first):
             return le(first.args[1], first.args[0])
     elif op in ("and", "or"):
         neutral = TRUE if op == "and" else FALSE

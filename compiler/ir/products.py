@@ -43,6 +43,13 @@ def unwidened(value: Expr) -> Expr:
     return value
 
 
+def multiplicands(term: Expr) -> tuple[Expr, ...]:
+    """The two factors of a product of values, under any casts, or nothing."""
+    while isinstance(term, Call) and term.op == "cast":
+        term = term.args[0]
+    return term.args if isinstance(term, Call) and term.op == "mul" and term.dtype != INDEX else ()
+
+
 def _like(value: Expr, other: Expr) -> Expr:
     """Bytes that are multiplied with halves become halves, which hold every byte exactly."""
     is_byte = isinstance(value, Call) and value.op == "cast" and value.args[0].dtype in ("int8", "uint8")

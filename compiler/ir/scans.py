@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from loomtune.compiler.ir.build import call, lt
-from loomtune.compiler.ir.expr import ZERO, Call, Expr, Load, Var
+from loomtune.compiler.ir.build import call, lt, other_operand
+from loomtune.compiler.ir.expr import ZERO, Expr, Load, Var
 from loomtune.compiler.ir.reducers import SCALARS
 from loomtune.compiler.ir.stmt import PARALLEL, SERIAL, Allocate, For, Stmt, Store, statements
 from loomtune.compiler.ir.traverse import loads, substitute
@@ -48,9 +48,8 @@ def as_scan(nest: Stmt) -> Scan | None:
 
 
 def _step(value: Expr, before: Expr) -> tuple[str, Expr] | None:
-    if isinstance(value, Call) and value.op in SCALARS and before in value.args and value.dtype == before.dtype:
-        return value.op, value.args[value.args[0] is before]
-    return None
+    steps = ((op, term) for op in SCALARS if (term := other_operand(value, op, before)))
+    return next(steps, None) if value.dtype == before.dtype else None
 
 
 def _in_place(rows: list[Var], first: Store, loop: For, update: Store) -> Scan | None:

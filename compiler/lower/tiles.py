@@ -10,8 +10,8 @@ from loomtune.compiler.arith.image import is_size
 from loomtune.compiler.arith.prove import is_natural
 from loomtune.compiler.errors import RefusalError
 from loomtune.compiler.ir import ONE, TRUE, ZERO, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
-from loomtune.compiler.ir.build import call, conjuncts, lt
-from loomtune.compiler.ir.dtypes import INDEX, size_of
+from loomtune.compiler.ir.build import call, conjuncts, is_ordering, lt
+from loomtune.compiler.ir.dtypes import size_of
 from loomtune.compiler.ir.index import alignment, ceildiv, from_terms, split_multiples, terms_of
 from loomtune.compiler.ir.kernel import TensorMap
 from loomtune.compiler.ir.stmt import BOUND
@@ -161,7 +161,7 @@ class BoxCopy:
 
     def _edge(self, axis: Var) -> tuple[Expr, Expr] | None:
         for limit in self._limits:
-            if isinstance(limit, Call) and limit.op == "lt" and limit.args[0].dtype == INDEX:
+            if is_ordering(limit):
                 sizes = from_terms({atom: n for atom, n in terms_of(limit.args[0])[0].items() if is_size(atom)})
                 start = limit.args[0] - sizes - axis
                 if (

@@ -32,7 +32,7 @@ from loomtune.compiler.ir import (
     Store,
     Var,
 )
-from loomtune.compiler.ir.build import address, all_of, call, conjuncts, is_negative, lt
+from loomtune.compiler.ir.build import address, all_of, call, conjuncts, is_negative, is_ordering, lt
 from loomtune.compiler.ir.dtypes import HALVES, INDEX, size_of
 from loomtune.compiler.ir.index import alignment, coarsen, division_of, from_terms, split_multiples, terms_of
 from loomtune.compiler.ir.intrinsics import INTRINSICS
@@ -121,7 +121,7 @@ def without_lanes(condition: Expr, lanes: list[Var]) -> Expr:
     """The same test with the lane variables dropped, where the limit falls between whole vectors."""
 
     def change(test: Expr) -> Expr:
-        if isinstance(test, Call) and test.op == "lt" and test.args[0].dtype == INDEX:
+        if is_ordering(test):
             gap = test.args[0] - test.args[1]
             step = gcd(*(factor for atom, factor in terms_of(gap)[0].items() if atom.variables.isdisjoint(lanes)))
             if step > 1 and not gap.variables.isdisjoint(lanes):
@@ -291,7 +291,7 @@ def _within_sizes(body: Stmt, lanes: list[Var]) -> tuple[Stmt, list[Expr]]:
         test
         for choice in choices
         for test in conjuncts(choice.args[0])
-        if isinstance(test, Call) and test.op == "lt" and test.args[0].dtype == INDEX and not test.has_load
+        if is_ordering(test) and not test.has_load
         if any(is_size(atom) and factor < 0 for atom, factor in terms_of(test.args[0])[0].items())
         if not without_lanes(test, lanes).variables.isdisjoint(lanes) and for_all([test], lanes)
     ]

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from loomtune.compiler.arith.image import within
 from loomtune.compiler.arith.prove import prove
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import Axis, Block, Buffer, Call, Expr, For, Store, Var
+from loomtune.compiler.ir import Axis, Block, Buffer, Expr, For, Store, Var
 from loomtune.compiler.ir.build import conjuncts
-from loomtune.compiler.ir.dtypes import BITS, INDEX, is_integer
-from loomtune.compiler.ir.products import unwidened
+from loomtune.compiler.ir.dtypes import BITS, is_integer
+from loomtune.compiler.ir.products import multiplicands, unwidened
 from loomtune.compiler.ir.reducers import make_update, recognise
 from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, nest, seq
 from loomtune.compiler.ir.traverse import Rewriter, fresh_copies, loads, nodes, rewrite, substitute
@@ -24,10 +24,7 @@ from loomtune.compiler.schedule.tree import both, edited, require_plain
 def factors_of(block: Block) -> tuple[Expr, ...]:
     """The two operands of a sum of products, or nothing."""
     found = recognise(block)
-    term = found.values[0] if found and found.reducer.name == "sum" else None
-    while isinstance(term, Call) and term.op == "cast":
-        term = term.args[0]
-    return term.args if isinstance(term, Call) and term.op == "mul" and term.dtype != INDEX else ()
+    return multiplicands(found.values[0]) if found and found.reducer.name == "sum" else ()
 
 
 def _axes(loops: Sequence[Var], reducing: Sequence[Var] = ()) -> dict[Var, Axis]:

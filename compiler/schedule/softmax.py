@@ -28,8 +28,8 @@ from loomtune.compiler.ir import (
     Store,
     Var,
 )
-from loomtune.compiler.ir.build import all_of, call, cast, conjuncts, lt, product, unflatten
-from loomtune.compiler.ir.dtypes import FLOATS, HALVES, INDEX, lowest
+from loomtune.compiler.ir.build import all_of, call, cast, conjuncts, is_ordering, lt, product, unflatten
+from loomtune.compiler.ir.dtypes import FLOATS, HALVES, lowest
 from loomtune.compiler.ir.products import as_product, unwidened
 from loomtune.compiler.ir.reducers import SUM, Reduction
 from loomtune.compiler.ir.stmt import REDUCE, SPATIAL, moving_axes, nest, seq
@@ -109,8 +109,7 @@ def _last_unmasked(score: Expr, row: Var, column: Var) -> Expr | None:
     for seen, fill in ((score.args[0], score.args[2]), (call("not", score.args[0]), score.args[1])):
         is_masking = isinstance(fill, Const) and fill.value < _SURELY_MASKED
         for test in conjuncts(seen) if is_masking else ():
-            is_ordering = isinstance(test, Call) and test.op == "lt" and test.args[0].dtype == INDEX
-            if is_ordering and is_size(reach := column - row - test.args[0] + test.args[1] - 1):
+            if is_ordering(test) and is_size(reach := column - row - test.args[0] + test.args[1] - 1):
                 return reach if len(conjuncts(seen)) == 1 else None
     return None
 

@@ -6,8 +6,8 @@ from loomtune.compiler.arith.digits import depends_only_on
 from loomtune.compiler.arith.image import extent_of, is_size
 from loomtune.compiler.arith.independence import repeats_walk
 from loomtune.compiler.errors import RefusalError
-from loomtune.compiler.ir import TRUE, ZERO, Axis, Block, Buffer, Call, Const, Expr, For, Load, Stmt, Store, Var
-from loomtune.compiler.ir.build import call, conjuncts, flatten
+from loomtune.compiler.ir import TRUE, ZERO, Axis, Block, Buffer, Const, Expr, For, Load, Stmt, Store, Var
+from loomtune.compiler.ir.build import call, conjuncts, flatten, is_ordering
 from loomtune.compiler.ir.index import ceildiv, terms_of
 from loomtune.compiler.ir.stmt import BOUND, REDUCE, SERIAL, SPATIAL, seq
 from loomtune.compiler.ir.traverse import Rewriter, fresh_copies, is_safe_anywhere, substitute
@@ -55,7 +55,7 @@ def _holds_at_zero(condition: Expr, var: Var) -> bool:
     """Whether the condition, if it holds for some value of the variable, holds for zero."""
     if var not in condition.variables:
         return True
-    terms = terms_of(condition.args[0])[0] if isinstance(condition, Call) and condition.op == "lt" else {}
+    terms = terms_of(condition.args[0])[0] if is_ordering(condition) else {}
     return terms.get(var, 0) > 0 and not any(var in atom.variables for atom in terms if atom is not var)
 
 
