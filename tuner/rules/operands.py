@@ -1,4 +1,4 @@
-"""How a product's operands reach shared memory, and how its tiles are dealt to tensor-core threads."""
+"""How a product's operands reach shared memory and its results leave, and how its tiles are dealt to threads."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from loomtune.compiler.ir import ZERO, Call, Const, Expr, Load, Var
 from loomtune.compiler.ir.build import flatten, product, unflatten
 from loomtune.compiler.ir.dtypes import size_of
 from loomtune.compiler.ir.index import alignment, from_terms, terms_of
-from loomtune.compiler.ir.traverse import loads, substitute
+from loomtune.compiler.ir.traverse import buffers_written, loads, substitute
 from loomtune.compiler.lower.pipeline import Registers, share_registers
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
 from loomtune.compiler.target import WARP, Target
@@ -19,6 +19,8 @@ from loomtune.tuner.rules.stages import Sizes, is_fixed
 PRODUCER_WARPS = 4
 # Shared memory to leave for a kernel's rings.
 MBARRIER_BYTES = 512
+# Spreads a column of a tile that is not swizzled over the banks.
+ROW_PADDING_BYTES = 16
 
 
 def consumer_registers(target: Target, threads: int, resident_blocks: int, is_light: bool) -> Registers:
@@ -95,6 +97,25 @@ def fill_tile(schedule: Schedule, block: BlockHandle, operand: Operand, threads:
         schedule.tensorize(lane, "cp.async")
     else:
         schedule.vectorize(lane)
+
+
+def store_tile(
+    schedule: Schedule, maker: BlockHandle, loops: Sequence[LoopHandle], output: Operand, threads: int
+) -> None:
+    """Has the copy engine, or else all the threads side by side, store the rows that `maker` left in shared memory."""
+    if output.is_box:
+        schedule.tensorize(loops[0], "tma")
+        return
+    in_row = gcd(schedule.get(loops[1]).extent.high // output.lanes, WARP)
+    _, warp, down = schedule.split(loops[0], [None, threads // WARP, WARP // in_row])
+    step, across, lane = schedule.split(loops[1], [None, in_row, output.lanes])
+    schedule.reorder(across, step)
+    schedule.bind(warp, "warp")
+    schedule.bind(schedule.fuse(down, across), "lane")
+    schedule.unroll(step)
+    schedule.vectorize(lane)
+    (tile,), padding = buffers_written(schedule.get(maker)), ROW_PADDING_BYTES // output.size
+    schedule.storage_align(maker, 0, len(tile.shape) - 2, 2 * padding, padding)
 
 
 def deal_fragments(schedule: Schedule, rows: LoopHandle, columns: LoopHandle | None, warps: int) -> None:

@@ -12,7 +12,7 @@ from loomtune.compiler.ir.products import Product, as_pairing, as_product
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
 from loomtune.tuner.rules.cost import LAUNCH_US, ROUND_TRIP_US
 from loomtune.tuner.rules.groups import Member
-from loomtune.tuner.rules.operands import Operand, describe, fill_tile
+from loomtune.tuner.rules.operands import Operand, describe, fill_tile, store_tile
 from loomtune.tuner.rules.pointwise import flat_schedule
 from loomtune.tuner.rules.rule import Knobs, Rule, ceil_div, launch, merged
 from loomtune.tuner.rules.stages import Stage, consumers_of, flatten_cache, is_fixed, stage_named, stages_of, traffic
@@ -73,10 +73,10 @@ class TiledProductRule(Rule):
         last = self.group.members[-1]
         _, left, right = self._sides(last, 0)
         found = describe(last.stage.writes[0], left, right, self.sizes, self.target)
-        is_plain = (
-            all(isinstance(index, Var | Const) for index in last.stage.writes[0].args) and not last.stage.writes[1:]
-        )
-        return found._replace(is_box=found.is_box and is_plain and not found.depth_first)
+        is_plain = all(isinstance(index, Var | Const) for index in last.stage.writes[0].args)
+        # A copy is an output that a tile can reach through shared memory, row by row.
+        is_copy = is_plain and not last.stage.writes[1:] and not found.depth_first
+        return found._replace(is_box=found.is_box and is_copy, is_copy=is_copy)
 
     def _sides(self, member: Member, swap: int) -> list[list[Var]]:
         first = self.group.reductions[0].rows
@@ -313,7 +313,7 @@ class TiledProductRule(Rule):
                     schedule.reorder(chunk, part[1])
                     chunks.append(chunk)
                 schedule.unroll(schedule.merge(*chunks))
-                schedule.tensorize(parts[1][1], "tma")
+                store_tile(schedule, stage.handle(schedule), parts[1][1:], self.output, self.threads(knobs))
             self.deal(schedule, parts[0][1], parts[0][2], knobs)
             tiles.append(tile)
         return tiles

@@ -9,7 +9,7 @@ from loomtune.compiler.ir.dtypes import HALVES
 from loomtune.compiler.schedule import BlockHandle, LoopHandle, Schedule
 from loomtune.compiler.target import WARP
 from loomtune.tuner.rules.cost import shared_bytes_each
-from loomtune.tuner.rules.operands import MBARRIER_BYTES, Operand, consumer_registers, deal_fragments
+from loomtune.tuner.rules.operands import MBARRIER_BYTES, ROW_PADDING_BYTES, Operand, consumer_registers, deal_fragments
 from loomtune.tuner.rules.product import TiledProductRule
 from loomtune.tuner.rules.rule import Knobs, ceil_div
 
@@ -93,13 +93,15 @@ class WarpgroupRule(TiledProductRule):
         stage_bytes = (rows + columns * count) * tile["depth"] * a.size
         chunks = {0}
         is_whole = rows <= min(left, 256) and columns <= right
-        if self.output.is_box and is_whole and not tile["swap"] and tile["side_teams"] == 1:
+        if self.output.is_copy and is_whole and not tile["swap"] and tile["side_teams"] == 1:
             chunks |= {
                 width for width in (columns, columns // 2, 64) if columns % width == 0 == width * self.output.size % 32
             }
         is_paired = target.largest_cluster > 1 and left > rows and (b.is_box or tile["pack"] >> (1 - tile["swap"]) & 1)
+        padding = 0 if self.output.is_box else ROW_PADDING_BYTES
         for chunk, cluster, parts in combinations(chunks, (1, 2) if is_paired else (1,), self.splits(tiles, steps)):
-            room = shared_bytes_each(target, resident) - MBARRIER_BYTES - rows * chunk * self.output.size
+            staging = rows * (chunk * self.output.size + padding) if chunk else 0
+            room = shared_bytes_each(target, resident) - MBARRIER_BYTES - staging
             persist = int(tiles > target.processors * resident)
             stages = min(room // stage_bytes, 12, ceil_div(steps, parts) * (4 if persist else 1))
             if (
@@ -139,7 +141,8 @@ class WarpgroupRule(TiledProductRule):
     def _epilogue_us(self, knobs: Knobs) -> float:
         work = sum(member.stage.work for member in self.group.members if not member.stage.is_reduction)
         elements, chunk = knobs["rows"] * knobs["columns"], knobs["store_columns"]
-        cycles = elements * (work + (1.5 if chunk else 8)) / 128 + (300 * knobs["columns"] // chunk if chunk else 0)
+        storing = 8 if not chunk else 1.5 if self.output.is_box else 2 + 5 / self.output.lanes
+        cycles = elements * (work + storing) / 128 + (300 * knobs["columns"] // chunk if chunk else 0)
         return cycles * self._cycle_us()
 
     def _teams(

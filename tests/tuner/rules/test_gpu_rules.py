@@ -124,6 +124,7 @@ PRODUCTS = {
     "transposed": (operators.matmul(72, 40, 88, a="ki", b="jk"), {"rule": "wgmma"}),
     "split depth": (operators.matmul(8, 64, 1024, "bfloat16"), {"rule": "wgmma", "parts": 2}),
     "odd strides": (operators.matmul(66, 35, 45), {"rule": "wgmma"}),
+    "odd rows of results": (operators.matmul(70, 77, 64, b="jk", batch=3), {"rule": "wgmma", "store_columns": 32}),
     "mma": (operators.matmul(64, 64, 128), {"rule": "mma", "cluster": 2}),
     "int8": (operators.matmul(64, 32, 128, "int8"), {"rule": "wgmma"}),
     "float32": (operators.matmul(40, 64, 52, "float32"), {"rule": "register tile"}),

@@ -21,6 +21,7 @@ CASES = {
     "split depth": (operators.matmul("M", 64, 1024), {"rule": "wgmma", "parts": 2}, [8], [[21]]),
     "batch": (operators.matmul("M", 32, 64, batch="B"), {"store_columns": 32}, [6, 64], [[2, 70], [0, 5]]),
     "every side": (operators.matmul("M", "N", "K"), {"rule": "wgmma", "pack": 0}, [64, 32, 64], [[9, 7, 5], [3, 8, 0]]),
+    "columns": (operators.matmul("M", "N", 64, b="jk"), {"store_columns": 32}, [128, 256], [[70, 37], [9, 40]]),
     "packed": (
         operators.matmul("M", "N", "K", batch=2),
         {"rule": "wgmma", "pack": 3},
