@@ -128,7 +128,7 @@ def is_negative(gap: Expr) -> Expr:
 
 
 def is_ordering(condition: Expr) -> bool:
-    """Whether it has that form."""
+    """Whether it compares indices, and so reads `terms < constant`."""
     return isinstance(condition, Call) and condition.op == "lt" and condition.args[0].dtype == INDEX
 
 

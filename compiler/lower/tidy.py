@@ -1,4 +1,4 @@
-"""The last steps to kernel IR: leaves become conditions, repeated values get names, and registers get unrolled."""
+"""The last steps to kernel IR: leaves become conditions, costly values get names, and registers get unrolled."""
 
 from __future__ import annotations
 

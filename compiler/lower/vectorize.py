@@ -287,11 +287,12 @@ def _unwrap(body: Stmt, lanes: list[Var]) -> tuple[Stmt, list[Expr]]:
 def _within_sizes(body: Stmt, lanes: list[Var]) -> tuple[Stmt, list[Expr]]:
     """Only the last vector of a row meets its symbolic end. Gives the body for the others, and when it may be used."""
     choices = (node for node in nodes(*expressions(body)) if isinstance(node, Call) and node.op == "if_then_else")
+    named = {stmt.var for stmt in statements(body) if isinstance(stmt, Let)}
     tests: list[Expr] = [
         test
         for choice in choices
         for test in conjuncts(choice.args[0])
-        if is_ordering(test) and not test.has_load
+        if is_ordering(test) and test.variables.isdisjoint(named)
         if any(is_size(atom) and factor < 0 for atom, factor in terms_of(test.args[0])[0].items())
         if not without_lanes(test, lanes).variables.isdisjoint(lanes) and for_all([test], lanes)
     ]
