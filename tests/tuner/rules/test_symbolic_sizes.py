@@ -4,8 +4,10 @@ import re
 
 import pytest
 
+from loomtune.compiler.ir import Const
+from loomtune.compiler.ir.traverse import substitute
 from loomtune.compiler.lower import lower
-from loomtune.compiler.schedule import apply_trace
+from loomtune.compiler.schedule import Schedule, apply_trace
 from loomtune.compiler.target import CUDA
 from loomtune.tuner import build, devices, toolchain
 from loomtune.tuner.rules import search_space
@@ -88,3 +90,11 @@ def test_a_product_on_the_cpu_is_packed_when_its_sides_share_a_size():
     target = devices.describe("cpu")
     space = search_space(function_of(operators.matmul("M", "M", "M", "float32")), target, {"M": 1024})
     assert "sch.pack(" in str(space.schedule([space.parts[0][0]]).trace)
+
+
+def test_a_cache_of_persistent_loops_is_as_long_as_the_size():
+    schedule = Schedule(function_of(operators.bias_add("M", 4)))
+    schedule.persist(schedule.get_loops("y")[0], 3)
+    copy = schedule.reindex_cache_write("y", 0, "global", lambda i, k: [k, i])
+    sizes = dict.fromkeys(schedule.function.symbols, Const(8))
+    assert max(substitute(schedule.get(loop).extent, sizes).high for loop in schedule.get_loops(copy)) < 16
