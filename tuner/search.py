@@ -56,11 +56,12 @@ def _hints(
     for neighbour in neighbours:
         worked = sorted((trial.latency_us, place) for place, trial in enumerate(neighbour.trials) if trial.latency_us)
         gap = min(distance(features, neighbour.features), 10)
+        # On the CPU, a workload of empty buffers has a limit of zero, and foretells nothing.
+        scale = limit_us / neighbour.limit_us if gap <= _NEAR and neighbour.limit_us else 0.0
         for latency, place in worked:
             if (point := landscape.closest(neighbour.trials[place].candidate)) is not None:
                 slowdown = latency / worked[0][0]
-                par = worked[0][0] * limit_us / neighbour.limit_us if gap <= _NEAR else 0.0
-                ranked.append((math.log(slowdown) + 0.05 * gap, Hint(point, slowdown, par)))
+                ranked.append((math.log(slowdown) + 0.05 * gap, Hint(point, slowdown, worked[0][0] * scale)))
     return [hint for _, hint in sorted(ranked)]
 
 

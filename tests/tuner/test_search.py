@@ -58,10 +58,11 @@ def test_the_winner_replays_from_its_trace_and_later_searches_repeat_nothing(eng
     assert len({trial.key for trial in first + resumed}) == 5
 
 
-def test_a_neighbour_supplies_the_first_candidate(engine):
+@pytest.mark.parametrize("limit_us", [1.0, 0.0])
+def test_a_neighbour_supplies_the_first_candidate(engine, limit_us):
     trials, _ = tune(engine, Task(SUM, trials=2, strategy="random", seed=3))
     hint = next(trial for trial in trials if trial.status == "ok")
-    neighbour = Neighbour(workload.features(function_of(SUM)), [hint], limit_us=1.0)
+    neighbour = Neighbour(workload.features(function_of(SUM)), [hint], limit_us)
     (warm,), _ = tune(engine, Task(SUM, trials=1), neighbours=[neighbour])
     assert warm.candidate == hint.candidate
 
